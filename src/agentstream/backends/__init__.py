@@ -1,0 +1,1 @@
+"""Where a conversation runs: in this process, or behind a transport."""

@@ -1,0 +1,1 @@
+"""Options, settings files and the environment, resolved into one frozen value."""

@@ -1,0 +1,82 @@
+"""The configuration of one session, with every source already merged."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from agentstream.policy.rules import RuleText
+from agentstream.types import AgentDefinition, ClaudeAgentOptions, PermissionMode, SandboxSettings
+from agentstream.wire.json import Json
+
+
+class Memory(NamedTuple):
+    """A file of standing instructions, with its imports expanded."""
+
+    path: str
+    source: str
+    text: str
+
+
+class Prompt(NamedTuple):
+    """A slash command or a skill."""
+
+    name: str
+    description: str
+    body: str
+    path: str
+    argument_hint: str = ""
+    allowed_tools: tuple[str, ...] = ()
+    """Rules that it grants for the turn. Empty unless its source is trusted."""
+    trusted: bool = False
+    """Whether its shell snippets may run."""
+    model_may_invoke: bool = True
+
+
+class CommandHook(NamedTuple):
+    matcher: str | None
+    command: str
+    timeout: float | None
+    env: Mapping[str, str]
+    """Variables on top of `Config.child_env`, such as CLAUDE_PROJECT_DIR."""
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    options: ClaudeAgentOptions
+    cwd: str
+    """The real path of the working directory."""
+    home: str
+    config_dir: str
+    env: Mapping[str, str]
+    """The host's environment, then `options.env`, then the settings' `env`."""
+    child_env: Mapping[str, str]
+    """`env` as commands, hooks and servers get it: without API credentials."""
+    model: str | None
+    """As named by the options or settings; aliases and the default are the model layer's business."""
+    api_key_helper: str | None
+    system_prompt: str
+    """The caller's own text: the whole prompt, or what is appended to the preset."""
+    preset_prompt: bool
+    reuse_prefix: bool
+    """False if the system prompt says `snapshot=False`."""
+    permission_mode: PermissionMode
+    may_bypass: bool
+    """Whether `bypassPermissions` may be switched on later."""
+    rules: tuple[RuleText, ...]
+    directories: tuple[str, ...]
+    """Working directories besides `cwd`, as real paths."""
+    memory: tuple[Memory, ...]
+    agents: Mapping[str, AgentDefinition]
+    commands: Mapping[str, Prompt]
+    skills: Mapping[str, Prompt]
+    """All that were found. `options.skills` says which of them the model may use."""
+    command_hooks: Mapping[str, tuple[CommandHook, ...]]
+    mcp_servers: Mapping[str, Json]
+    """By name, with variables expanded and a `scope` added."""
+    plugins: tuple[Json, ...]
+    plugin_errors: tuple[Json, ...]
+    sandbox: SandboxSettings | None
+    """None unless it is enabled."""
+    replay_user_messages: bool
+    notice: str | None
+    """What was left out because the directory is not trusted, and how to allow it."""

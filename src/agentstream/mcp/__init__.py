@@ -1,0 +1,1 @@
+"""Model Context Protocol servers, in this process and outside it."""

@@ -1,0 +1,101 @@
+"""What the engine asks of the model client, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from agentstream.model.history import History
+from agentstream.types import AssistantMessageError
+from agentstream.wire.json import Json
+
+
+class Prefix(NamedTuple):
+    """What precedes the messages in every request of a conversation."""
+
+    system: tuple[str, ...]
+    tools: tuple[bytes, ...]
+    """Encoded definitions."""
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    """A resolved name. The client replaces it when `fallback_model` takes over."""
+    prefix: Prefix
+    history: History
+    effort: str | int | None = None
+    tools_off: bool = False
+    """Send `tool_choice: none`, which leaves the prefix as it is."""
+
+
+@dataclass(slots=True)
+class Reply:
+    id: str
+    model: str
+    content: list[Json]
+    """Whole blocks, fit to be sent back: tool ids are valid and unique, and each `input` is an object."""
+    stop_reason: str | None
+    usage: Json
+    """With all four token counts present as integers."""
+    stop_sequence: str | None = None
+    stop_details: Json | None = None
+    request_id: str | None = None
+    broken_inputs: dict[str, str] = field(default_factory=dict)
+    """For each call whose input was not a JSON object, by id: what was wrong. Its `input` is empty."""
+
+
+class Charge(NamedTuple):
+    """What one attempt cost. An attempt that was cut or interrupted is charged for what had been counted."""
+
+    model: str
+    usage: Json
+    cost_usd: float
+    started_at: float
+    """Seconds since the epoch."""
+    duration_ms: int
+    message_id: str
+    request_id: str | None
+    stop_reason: str | None
+
+
+class Listener(Protocol):
+    """Follows one request through its attempts. Only `ready` waits."""
+
+    wants_events: bool
+
+    async def ready(self) -> None:
+        """Awaited before each attempt."""
+
+    def events(self, events: list[Json]) -> None:
+        """API events as they arrive, less `ping`, `error` and `message_stop`. The client never changes them."""
+
+    def notice(self, frame: Json) -> None:
+        """An `api_retry`, `model_fallback` or `rate_limit_event` frame, without `uuid` and `session_id`."""
+
+    def charged(self, charge: Charge) -> None:
+        """Called before the reply is returned, and for an attempt that is given up after `message_start`."""
+
+    def interrupted(self, partial: Reply) -> None:
+        """The request was cancelled in mid-reply. `partial` holds its text so far, and no other blocks."""
+
+
+class ApiFailure(Exception):
+    """A request has failed for good. The text has the API's message, the status and the request id."""
+
+    def __init__(
+        self,
+        message: str,
+        error: AssistantMessageError,
+        *,
+        status: int | None = None,
+        request_id: str | None = None,
+        terminal_reason: str = "api_error",
+        stale_thinking: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.error = error
+        self.status = status
+        self.request_id = request_id
+        self.terminal_reason = terminal_reason
+        """`api_error`, `prompt_too_long`, `image_error` or `budget_exhausted`."""
+        self.stale_thinking = stale_thinking
+        """Whether the same history without its thinking blocks would be accepted."""

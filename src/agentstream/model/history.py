@@ -1,0 +1,109 @@
+"""A conversation that the API always accepts.
+
+Messages are only ever added, and each is encoded once: prompt caching and signed thinking depend on every
+request extending the last. Whatever is added, these rules hold:
+
+- No message is empty, no text block is blank, and no error result is without content.
+- Each `tool_use` is answered exactly once, at the start of the next message.
+"""
+
+from agentstream.wire.json import Json, decode, encode, text_block, text_of
+
+THINKING = ("thinking", "redacted_thinking")
+LOST_RESULT = "The session ended before this call's result was recorded. It may or may not have taken effect."
+
+
+def tool_result(tool_use_id: str, content: str | list[Json], is_error: bool | None = None) -> Json:
+    block: Json = {"type": "tool_result", "tool_use_id": tool_use_id, "content": content}
+    if is_error is not None:
+        block["is_error"] = is_error
+    return block
+
+
+def _is_blank(block: Json) -> bool:
+    return block["type"] == "text" and (not block["text"] or block["text"].isspace())
+
+
+def _without_blanks(result: Json) -> Json:
+    content = result.get("content")
+    if isinstance(content, list):
+        content = [block for block in content if not _is_blank(block)]
+    return {**result, "content": content or "(no output)"}
+
+
+class History:
+    """Encoded messages, followed by a user message that is still being gathered."""
+
+    __slots__ = ("_others", "_results", "markable", "messages", "replies", "unanswered")
+
+    def __init__(self) -> None:
+        self.messages: list[bytes] = []
+        """Each is `{"role":...,"content":[...]}` with no spaces, so it ends in `}]}`."""
+        self.replies: list[int] = []
+        """The indexes of the assistant's messages."""
+        self.markable: list[int] = []
+        """The indexes of the last two messages that ended a request and can take a cache marker."""
+        self.unanswered: dict[str, Json] = {}
+        """The `tool_use` blocks of the last reply that have no result yet, by id."""
+        self._results: list[bytes] = []
+        self._others: list[bytes] = []
+
+    def add_user(self, blocks: list[Json]) -> None:
+        for block in blocks:
+            if block["type"] != "tool_result":
+                if not _is_blank(block):
+                    self._others.append(encode(_unmarked(block)))
+            elif self.unanswered.pop(block["tool_use_id"], None):
+                self._results.append(encode(_without_blanks(_unmarked(block))))
+            else:
+                orphan = text_of(block.get("content") or "", "\n")
+                self._others.append(encode(text_block(f"The result of an earlier tool call:\n{orphan}")))
+
+    def add_assistant(self, blocks: list[Json]) -> None:
+        kept = [block for block in blocks if not _is_blank(block)]
+        # Thinking that led to nothing cannot end a message.
+        while kept and kept[-1]["type"] in THINKING:
+            kept.pop()
+        if kept:
+            self.seal()
+            self.replies.append(len(self.messages))
+            self.messages.append(encode({"role": "assistant", "content": kept}))
+            self.unanswered = {block["id"]: block for block in kept if block["type"] == "tool_use"}
+
+    def seal(self) -> list[bytes]:
+        """Close the user message that is being gathered, and return all messages, ready to be sent."""
+        if self.unanswered:
+            self.add_user([tool_result(call, LOST_RESULT, True) for call in self.unanswered])
+        if blocks := self._results + self._others:
+            self.markable = [*self.markable[-1:], len(self.messages)]
+            self.messages.append(b'{"role":"user","content":[%b]}' % b",".join(blocks))
+            self._results, self._others = [], []
+        return self.messages
+
+    def size(self, start: int = 0) -> int:
+        """The bytes in the messages from `start` on, with the one being gathered."""
+        return sum(map(len, self.messages[start:] + self._results + self._others))
+
+    def decoded(self, start: int = 0, stop: int | None = None) -> list[Json]:
+        return [decode(message) for message in self.seal()[start:stop]]
+
+    def add(self, message: Json, *, thinking: bool = True) -> None:
+        if message["role"] == "user":
+            self.add_user(message["content"])
+        else:
+            self.add_assistant([block for block in message["content"] if thinking or block["type"] not in THINKING])
+
+    def without_thinking(self) -> "History":
+        """A copy that stays valid under another system prompt or tool list."""
+        copy = History()
+        for message in self.messages:
+            copy.add(decode(message), thinking=False)
+        copy.unanswered = dict(self.unanswered)
+        copy._results += self._results
+        copy._others += self._others
+        return copy
+
+
+def _unmarked(block: Json) -> Json:
+    """A request has room for four cache markers, and the engine places them."""
+    return {key: value for key, value in block.items() if key != "cache_control"} if "cache_control" in block else block

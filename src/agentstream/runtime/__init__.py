@@ -1,0 +1,1 @@
+"""Tasks and child processes, on asyncio and trio."""

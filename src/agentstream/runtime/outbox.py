@@ -1,0 +1,65 @@
+"""The queue between a run and its reader, and the gate that holds the run back when nobody reads."""
+
+from collections import deque
+
+from agentstream.runtime.tasks import Signal
+from agentstream.wire.json import Json
+
+
+class Outbox:
+    """Putting never waits. Instead, work that costs something first passes `demand()`."""
+
+    __slots__ = ("_closed", "_error", "_filled", "_readers", "_slack", "_wanted", "frames")
+
+    def __init__(self, slack: int = 0) -> None:
+        """`slack` is how many frames the reader may be behind; with none, it must be waiting for the next."""
+        self.frames: deque[Json] = deque()
+        self._slack = slack
+        self._readers = 0
+        self._closed = False
+        self._error: BaseException | None = None
+        self._filled = Signal()
+        self._wanted = Signal()
+
+    def put(self, frame: Json) -> None:
+        if not self._closed:
+            self.frames.append(frame)
+            self._filled.notify()
+
+    def extend(self, frames: list[Json]) -> None:
+        if not self._closed:
+            self.frames.extend(frames)
+            self._filled.notify()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the stream. The reader gets what is queued, then `error` if there is one."""
+        if not self._closed:
+            self._closed, self._error = True, error
+            self._filled.notify()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    async def get(self) -> Json | None:
+        """The next frame, or None at the end."""
+        while not self.frames:
+            if self._closed:
+                error, self._error = self._error, None
+                if error is not None:
+                    raise error
+                return None
+            self._wanted.notify()
+            self._readers += 1
+            try:
+                await self._filled.wait()
+            finally:
+                self._readers -= 1
+        if len(self.frames) == self._slack:
+            self._wanted.notify()
+        return self.frames.popleft()
+
+    async def demand(self) -> None:
+        """Wait until the reader wants more."""
+        if len(self.frames) >= self._slack and (self.frames or not self._readers):
+            await self._wanted.wait()

@@ -1,0 +1,147 @@
+"""Detached tasks, on asyncio and trio.
+
+A task group cannot span the `yield` of a stream, so a run lives in a task that belongs to no group.
+"""
+
+import asyncio
+import contextvars
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+# asyncio holds its tasks weakly.
+_running: set[asyncio.Task[None]] = set()
+
+
+def running_loop() -> Any:
+    """The running asyncio loop or trio token. It is hashable and can be weakly referenced."""
+    trio = sys.modules.get("trio")
+    if trio is not None and trio.lowlevel.in_trio_task():
+        return trio.lowlevel.current_trio_token()
+    return asyncio.get_running_loop()
+
+
+def call_in_loop(loop: Any, function: Callable[[], object]) -> None:
+    """Call `function` now if this thread is running `loop`, else soon. A finished loop is not an error."""
+    try:
+        here = running_loop() is loop
+    except RuntimeError:
+        here = False
+    if here:
+        function()
+        return
+    with suppress(RuntimeError):
+        (loop.call_soon_threadsafe if isinstance(loop, asyncio.AbstractEventLoop) else loop.run_sync_soon)(function)
+
+
+class Cancelled(Exception):
+    """The task that was waited for was cancelled."""
+
+
+class Task(Generic[T]):
+    """A function running by itself, with a copy of the current contextvars. Its exception goes to `result()` alone."""
+
+    __slots__ = ("_cancel", "_done", "_error", "_value")
+
+    def __init__(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> None:
+        self._done = anyio.Event()
+        self._error: BaseException | None = Cancelled()
+        self._cancel: Callable[[], object] | None
+        loop = running_loop()
+        if isinstance(loop, asyncio.AbstractEventLoop):
+            task = loop.create_task(self._run(function, arguments))
+            _running.add(task)
+            task.add_done_callback(self._finish)
+            self._cancel = task.cancel
+        else:
+            trio = sys.modules["trio"]
+            scope = trio.CancelScope()
+            self._cancel = scope.cancel
+            trio.lowlevel.spawn_system_task(
+                self._run_in, scope, function, arguments, context=contextvars.copy_context()
+            )
+
+    async def _run(self, function: Callable[..., Awaitable[T]], arguments: tuple[Any, ...]) -> None:
+        try:
+            self._value = await function(*arguments)
+            self._error = None
+        except Exception as error:
+            self._error = error
+
+    async def _run_in(self, scope: Any, function: Callable[..., Awaitable[T]], arguments: tuple[Any, ...]) -> None:
+        try:
+            with scope:
+                if not scope.cancel_called:
+                    await self._run(function, arguments)
+        finally:
+            self._finish(None)
+
+    def _finish(self, task: Any) -> None:
+        _running.discard(task)
+        self._cancel = None
+        self._done.set()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def cancel(self) -> None:
+        """Cancel once only, so that on asyncio the task's `finally` can await."""
+        cancel, self._cancel = self._cancel, None
+        if cancel is not None:
+            cancel()
+
+    async def wait(self) -> None:
+        await self._done.wait()
+
+    async def result(self) -> T:
+        """Wait for the outcome. If the waiter is cancelled, so is the task."""
+        try:
+            await self._done.wait()
+        finally:
+            self.cancel()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+async def gather(calls: Sequence[Callable[[], Coroutine[Any, Any, T]]]) -> list[T]:
+    """Run the calls at once, and return when all have ended. A lone call needs no task."""
+    if len(calls) == 1:
+        return [await calls[0]()]
+    results: dict[int, T] = {}
+
+    async def run(index: int) -> None:
+        results[index] = await calls[index]()
+
+    try:
+        async with anyio.create_task_group() as group:
+            for index in range(len(calls)):
+                group.start_soon(run, index)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [results[index] for index in range(len(calls))]
+
+
+class Signal:
+    """Wakes whoever is waiting right now. Waiters test their condition in a loop around `wait()`."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()

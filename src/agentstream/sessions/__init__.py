@@ -1,0 +1,1 @@
+"""Transcripts, and the stores that mirror them."""

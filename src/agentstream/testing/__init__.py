@@ -1,0 +1,1 @@
+"""Test agents with no key and no network."""

@@ -1,0 +1,121 @@
+"""What a tool is, what it is given and what it returns."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from agentstream.tools.workspace import Call, Workspace
+from agentstream.wire.json import Json, encode
+
+Arguments = TypeVar("Arguments")
+
+
+class ToolError(Exception):
+    """A failure in words that the model can act on. It becomes an error result, and the run goes on."""
+
+
+class Input(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """The base of a built-in tool's arguments. The schema that the model sees is derived from it."""
+
+
+def described(description: str, **constraints: Any) -> msgspec.Meta:
+    """For `Annotated[str, described("...")]`."""
+    return msgspec.Meta(description=description, **constraints)
+
+
+@dataclass(slots=True)
+class Output:
+    content: str | list[Json]
+    """What the model reads."""
+    detail: Any
+    """The message's `tool_use_result`, and a hook's `tool_response`."""
+    is_error: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    """Text for the model that follows the results of this reply, such as a skill's body."""
+
+
+class Tool(ABC, Generic[Arguments]):
+    """A tool has no state of its own: one instance serves every agent in the process."""
+
+    name: str
+    description: str
+    parallel = False
+    """Whether its calls change nothing, so that neighbours in one reply may run at once."""
+    gated = True
+    """Whether a call waits for the reader. The caller's own tools do not."""
+
+    @property
+    @abstractmethod
+    def input_schema(self) -> Json: ...
+
+    @cached_property
+    def definition(self) -> bytes:
+        """The entry in a request's `tools`, encoded once."""
+        return encode({"name": self.name, "description": self.description, "input_schema": self.input_schema})
+
+    def normalise(self, raw: Json, workspace: Workspace) -> Json:
+        """The input as hooks, rules and `can_use_tool` see it: a file's path is absolute. `raw` may be invalid."""
+        return raw
+
+    def runs_in_parallel(self, raw: Json, workspace: Workspace) -> bool:
+        return self.parallel
+
+    @abstractmethod
+    def parse(self, raw: Json) -> Arguments:
+        """Validate the input, or raise `ToolError`."""
+
+    async def check(self, arguments: Arguments, workspace: Workspace) -> None:
+        """Raise `ToolError` for a call that is bound to fail, so that nobody is asked to approve it."""
+        return
+
+    @abstractmethod
+    async def run(self, arguments: Arguments, call: Call) -> Output: ...
+
+    def render(self, detail: Any) -> str | list[Json] | None:
+        """What the model reads when a hook has replaced `detail`. None if the replacement has the wrong shape."""
+        return encode(detail).decode() if isinstance(detail, dict) else None
+
+
+class BuiltinTool(Tool[Arguments]):
+    """A tool whose arguments are an `Input`."""
+
+    arguments: ClassVar[type[Input]]
+
+    @cached_property
+    def input_schema(self) -> Json:
+        (root,), definitions = msgspec.json.schema_components([self.arguments], ref_template="{name}")
+        schema: Json = _inline(root, definitions)
+        return schema
+
+    def parse(self, raw: Json) -> Arguments:
+        try:
+            # Models sometimes send a number or a boolean as a string.
+            parsed: Any = msgspec.convert(raw, self.arguments, strict=False)
+        except msgspec.ValidationError as error:
+            raise ToolError(f"The input of {self.name} is not valid: {error}") from None
+        return parsed  # type: ignore[no-any-return]
+
+
+def _inline(node: Any, definitions: Json) -> Any:
+    """A generated schema in its plainest form: no references, titles, or null alternatives for optional fields."""
+    if not isinstance(node, dict):
+        return node
+    node = dict(node)
+    if "anyOf" in node and len(kinds := [kind for kind in node["anyOf"] if kind != {"type": "null"}]) == 1:
+        del node["anyOf"]
+        node |= kinds[0]
+    if "$ref" in node:
+        node = definitions[node.pop("$ref")] | node
+    node.pop("title", None)
+    if not node.get("default"):
+        node.pop("default", None)
+    if "enum" in node:
+        node.setdefault("type", "string")
+    if "items" in node:
+        node["items"] = _inline(node["items"], definitions)
+    if "properties" in node:
+        node["properties"] = {name: _inline(value, definitions) for name, value in node["properties"].items()}
+    return node

@@ -1,0 +1,168 @@
+"""System messages: the start of a turn, tasks, hooks and mirror failures."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+
+from agentstream.types.permissions import PermissionMode
+from agentstream.types.sessions import SessionKey
+
+
+@dataclass
+class SystemMessage:
+    """An event of the engine. `data` is the whole frame."""
+
+    subtype: str
+    data: dict[str, Any]
+
+    if TYPE_CHECKING:
+
+        @property
+        def session_id(self) -> str | None: ...
+
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            # A field, or even a class attribute, would reorder the fields of subclasses or give them a default.
+            if name == "session_id":
+                return self.data.get("session_id")
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+class SystemInitMcpServer(TypedDict):
+    name: str
+    status: str
+    source: NotRequired[str]
+
+
+class SystemInitPlugin(TypedDict):
+    name: str
+    path: str
+    version: NotRequired[str]
+
+
+class SystemInitPluginError(TypedDict):
+    plugin: str
+    type: str
+    message: str
+    path: NotRequired[str]
+
+
+FastModeState = Literal["off", "cooldown", "on"]
+
+FastModeDisabledReason = Literal[
+    "free",
+    "preference",
+    "extra_usage_disabled",
+    "network_error",
+    "unknown",
+    "not_first_party",
+    "disabled_by_env",
+    "model_not_allowed",
+    "sdk_opt_in_required",
+    "pending",
+]
+
+
+class SystemInitData(TypedDict):
+    type: Literal["system"]
+    subtype: Literal["init"]
+    uuid: str
+    session_id: str
+    agents: NotRequired[list[str]]
+    apiKeySource: str
+    betas: NotRequired[list[str]]
+    claude_code_version: str
+    cwd: str
+    tools: list[str]
+    mcp_servers: list[SystemInitMcpServer]
+    model: str
+    permissionMode: PermissionMode
+    slash_commands: list[str]
+    terminal_slash_commands: NotRequired[list[str]]
+    output_style: str
+    skills: list[str]
+    plugins: list[SystemInitPlugin]
+    plugin_errors: NotRequired[list[SystemInitPluginError]]
+    fast_mode_state: NotRequired[FastModeState]
+    fast_mode_disabled_reason: NotRequired[FastModeDisabledReason]
+    capabilities: NotRequired[list[str]]
+
+
+class TaskUsage(TypedDict):
+    total_tokens: int
+    tool_uses: int
+    duration_ms: int
+
+
+TaskNotificationStatus = Literal["completed", "failed", "stopped"]
+
+TaskUpdatedStatus = Literal["pending", "running", "paused", "completed", "failed", "killed"]
+
+TERMINAL_TASK_STATUSES: frozenset[str] = frozenset({"completed", "failed", "stopped", "killed"})
+
+
+@dataclass
+class TaskStartedMessage(SystemMessage):
+    """A subagent or a background command has begun."""
+
+    task_id: str
+    description: str
+    uuid: str
+    session_id: str
+    tool_use_id: str | None = None
+    task_type: str | None = None
+
+
+@dataclass
+class TaskProgressMessage(SystemMessage):
+    """A subagent has called a tool."""
+
+    task_id: str
+    description: str
+    usage: TaskUsage
+    uuid: str
+    session_id: str
+    tool_use_id: str | None = None
+    last_tool_name: str | None = None
+
+
+@dataclass
+class TaskNotificationMessage(SystemMessage):
+    """A task has ended; `summary` is a subagent's report."""
+
+    task_id: str
+    status: TaskNotificationStatus
+    output_file: str
+    summary: str
+    uuid: str
+    session_id: str
+    tool_use_id: str | None = None
+    usage: TaskUsage | None = None
+
+
+@dataclass
+class TaskUpdatedMessage(SystemMessage):
+    """Some fields of a task have changed."""
+
+    task_id: str
+    patch: dict[str, Any]
+    status: TaskUpdatedStatus | None = None
+    session_id: str | None = None
+    uuid: str | None = None
+
+
+@dataclass
+class MirrorErrorMessage(SystemMessage):
+    """The session store refused some entries. The run goes on."""
+
+    key: SessionKey | None = None
+    error: str = ""
+
+
+@dataclass
+class HookEventMessage(SystemMessage):
+    """A command hook has started or answered."""
+
+    hook_event_name: str = ""
+    session_id: str | None = None
+    uuid: str | None = None

@@ -1,0 +1,25 @@
+"""Ids for frames and transcript entries.
+
+`uuid4()` costs as much as the rest of a streamed delta, so ids are a random UUID whose last field counts up.
+"""
+
+import itertools
+import os
+import uuid
+
+_prefix = ""
+_counter = itertools.count()
+
+
+def _reseed() -> None:
+    global _prefix
+    _prefix = str(uuid.uuid4())[:24]
+
+
+_reseed()
+os.register_at_fork(after_in_child=_reseed)
+
+
+def new_id() -> str:
+    """A unique id in the form of a UUID. It is guessable: session ids come from `uuid4()`."""
+    return f"{_prefix}{next(_counter):012x}"

@@ -1,0 +1,51 @@
+"""JSON as the API and the transcript need it: UTF-8, with no lone surrogates."""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+encode = msgspec.json.Encoder().encode
+decode_strict = msgspec.json.Decoder().decode
+
+
+def decode(data: bytes | str) -> Any:
+    """Parse JSON, or raise ValueError. Lone surrogates, which JavaScript writes freely, become U+FFFD."""
+    try:
+        return decode_strict(data)
+    except (ValueError, RecursionError):
+        try:
+            return clean(json.loads(data, parse_constant=_refuse_constant))
+        except RecursionError:
+            raise ValueError("JSON is nested too deeply") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def clean(value: T) -> T:
+    """The value with U+FFFD for each lone surrogate. Text from callers and tools passes here once, as it enters."""
+    try:
+        encode(value)
+    except UnicodeEncodeError:
+        text = json.dumps(value, ensure_ascii=False)
+        repaired: T = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return repaired
+    return value
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def as_blocks(content: str | list[Json]) -> list[Json]:
+    return [text_block(content)] if isinstance(content, str) else content
+
+
+def text_of(content: str | list[Json], separator: str = "") -> str:
+    """The text blocks of a message's content, joined."""
+    return separator.join(block["text"] for block in as_blocks(content) if block.get("type") == "text")
