@@ -1,0 +1,168 @@
+"""The grammar of permission rules: `Tool` or `Tool(content)`. Nothing here looks at the file system."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+BEHAVIORS = ("allow", "ask", "deny")
+MAX_RULE_LENGTH = 10_000
+# Path patterns become backtracking expressions, whose cost is a power of the number of wildcards.
+MAX_PATH_WILDCARDS = 6
+
+_FORMER_NAMES = {"Task": "Agent", "KillShell": "TaskStop", "KillBash": "TaskStop"}
+_PATH_FAMILIES = {
+    **dict.fromkeys(("Read", "Grep", "Glob"), "Read"),
+    **dict.fromkeys(("Edit", "Write", "MultiEdit", "NotebookEdit"), "Edit"),
+}
+
+
+class RuleText(NamedTuple):
+    behavior: str
+    text: str
+    root: str
+    """The folder that a leading "/" in a path starts from."""
+    destination: str | None = None
+    """Where it is kept, as a `PermissionUpdate` would say. Updates remove only rules of their own destination."""
+
+
+class Rule(NamedTuple):
+    tool: str
+    content: str | None
+    """None if it covers every call of the tool."""
+    root: str = ""
+
+    def __str__(self) -> str:
+        return self.tool if self.content is None else f"{self.tool}({self.content})"
+
+
+def split_rules(text: str) -> list[str]:
+    """The rules in a list that is divided by commas or blanks, which do not count inside parentheses."""
+    rules, depth = [""], 0
+    for piece in re.findall(r"\\.|[(),\s]|[^(),\s\\]+|\\", text, re.DOTALL):
+        if not depth and (piece == "," or piece.isspace()):
+            rules.append("")
+        else:
+            rules[-1] += piece
+            depth = max(0, depth + (piece == "(") - (piece == ")"))
+    return [rule for rule in rules if rule]
+
+
+@lru_cache(maxsize=1024)
+def parse_rule(text: str, root: str = "") -> Rule:
+    """Raises ValueError, with the reason, if the rule is malformed."""
+    if len(text) > MAX_RULE_LENGTH:
+        raise ValueError(f"it is longer than {MAX_RULE_LENGTH:,} characters")
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    tool, opened, rest = text.strip().partition("(")
+    if not re.fullmatch(r"[\w*.:-]+", tool):
+        raise ValueError("it must be a tool's name, alone or followed at once by a pattern in parentheses")
+    if opened and not rest.endswith(")"):
+        raise ValueError("it must end with the closing parenthesis")
+    content = rest[:-1].strip().replace("\\(", "(").replace("\\)", ")")
+    if tool.startswith("mcp__"):
+        tool = re.sub(r"[.:]", "_", tool)
+    tool = _FORMER_NAMES.get(tool, tool)
+    if content in ("", "*"):
+        return Rule(tool, None)
+    if "*" in tool:
+        raise ValueError("a name with a wildcard takes no pattern")
+    if tool == "WebFetch" and not re.fullmatch(r"domain:\s*[^\s/]+", content):
+        raise ValueError("WebFetch takes a host, as in WebFetch(domain:example.com)")
+    if tool in _PATH_FAMILIES and content.startswith("!"):
+        raise ValueError("a path cannot be negated; write ./!name for a name that starts with '!'")
+    if tool in _PATH_FAMILIES and len(re.findall(r"\*+", content)) > MAX_PATH_WILDCARDS:
+        raise ValueError(f"a path may have at most {MAX_PATH_WILDCARDS} wildcards")
+    return Rule(tool, content, root)
+
+
+def rule_problem(text: str) -> str | None:
+    """Why the rule is malformed, or None."""
+    try:
+        parse_rule(text)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def wildcard_match(pattern: str, text: str) -> bool:
+    """Whether `text` fits `pattern`, in which `*` stands for anything. It never backtracks."""
+    if "*" not in pattern:
+        return pattern == text
+    first, *middle, last = pattern.split("*")
+    position, end = len(first), len(text) - len(last)
+    if position > end or not text.startswith(first) or not text.endswith(last):
+        return False
+    for piece in middle:
+        if (position := text.find(piece, position, end)) < 0:
+            return False
+        position += len(piece)
+    return True
+
+
+def command_match(pattern: str, command: str) -> bool:
+    """As `wildcard_match`, but a final ` *` or `:*` also fits the command without arguments."""
+    if pattern.endswith((" *", ":*")):
+        return wildcard_match(pattern[:-2], command) or wildcard_match(pattern[:-2] + " *", command)
+    return wildcard_match(pattern, command)
+
+
+def host_match(pattern: str, host: str) -> bool:
+    """Whether a host fits `example.com` or `*.example.com`, however either is spelled."""
+    return wildcard_match(_plain_host(pattern), _plain_host(host))
+
+
+def _plain_host(host: str) -> str:
+    host = host.strip().strip("[]").lower()
+    if not host.isascii():
+        try:
+            host = host.encode("idna").decode()
+        except UnicodeError:
+            return host
+    return host.rstrip(".")
+
+
+class RuleList:
+    """The rules of one behavior, indexed by tool. It never changes, so sessions share it."""
+
+    __slots__ = ("_names", "_patterns", "_scoped")
+
+    def __init__(self, rules: Iterable[Rule], *, grants: bool) -> None:
+        self._names: set[str] = set()
+        self._patterns: list[str] = []
+        self._scoped: dict[str, list[Rule]] = {}
+        for rule in rules:
+            tool = rule.tool
+            if rule.content is not None:
+                # Write(path) and its like restrict as Edit(path) does, but only Read and Edit grant a path.
+                self._scoped.setdefault(tool if grants else _PATH_FAMILIES.get(tool, tool), []).append(rule)
+            elif "*" not in tool:
+                self._names.add(tool)
+                if tool.startswith("mcp__") and (tool.count("__") == 1 or not grants):
+                    self._patterns.append(tool + "__*")
+            elif not grants or re.match(r"mcp__[^*]+__", tool):
+                self._patterns.append(tool)
+
+    def covers(self, tool: str) -> bool:
+        """Whether a rule covers every call of the tool."""
+        return tool in self._names or (bool(self._patterns) and any(wildcard_match(p, tool) for p in self._patterns))
+
+    def scoped(self, tool: str) -> list[Rule]:
+        """The rules that cover some calls of the tool."""
+        return self._scoped.get(tool) or []
+
+
+class RuleBook(NamedTuple):
+    allow: RuleList
+    ask: RuleList
+    deny: RuleList
+
+
+@lru_cache(maxsize=128)
+def index_rules(rules: tuple[RuleText, ...]) -> RuleBook:
+    def of(behavior: str) -> RuleList:
+        chosen = (parse_rule(rule.text, rule.root) for rule in rules if rule.behavior == behavior)
+        return RuleList(chosen, grants=behavior == "allow")
+
+    return RuleBook(*map(of, BEHAVIORS))
