@@ -10,11 +10,19 @@ from agentstream.wire.json import Json
 
 
 class Memory(NamedTuple):
-    """A file of standing instructions, with its imports expanded."""
+    """A file of standing instructions. Each file that it imports follows as a `Memory` of its own."""
 
     path: str
     source: str
     text: str
+
+
+class PathRule(NamedTuple):
+    """Instructions that wait until a file that matches one of `patterns`, seen from `root`, is read."""
+
+    root: str
+    patterns: tuple[str, ...]
+    memory: tuple[Memory, ...]
 
 
 class Prompt(NamedTuple):
@@ -30,6 +38,7 @@ class Prompt(NamedTuple):
     trusted: bool = False
     """Whether its shell snippets may run."""
     model_may_invoke: bool = True
+    user_may_invoke: bool = True
 
 
 class CommandHook(NamedTuple):
@@ -38,11 +47,14 @@ class CommandHook(NamedTuple):
     timeout: float | None
     env: Mapping[str, str]
     """Variables on top of `Config.child_env`, such as CLAUDE_PROJECT_DIR."""
+    condition: str | None = None
+    """A permission rule. The hook runs only for tool calls that match it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
     options: ClaudeAgentOptions
+    """The caller's, with `extra_args` turned into the options that they name."""
     cwd: str
     """The real path of the working directory."""
     home: str
@@ -62,10 +74,18 @@ class Config:
     permission_mode: PermissionMode
     may_bypass: bool
     """Whether `bypassPermissions` may be switched on later."""
+    disabled_modes: tuple[PermissionMode, ...]
+    """Modes that a settings file forbids, now and later."""
+    managed_rules_only: bool
+    """Whether allow rules count only if they come from managed settings."""
     rules: tuple[RuleText, ...]
     directories: tuple[str, ...]
     """Working directories besides `cwd`, as real paths."""
+    trust: Mapping[str, bool]
+    """The setting sources that are loaded, and whether each may run and grant."""
     memory: tuple[Memory, ...]
+    path_rules: tuple[PathRule, ...]
+    memory_excludes: tuple[str, ...]
     agents: Mapping[str, AgentDefinition]
     commands: Mapping[str, Prompt]
     skills: Mapping[str, Prompt]
@@ -79,4 +99,4 @@ class Config:
     """None unless it is enabled."""
     replay_user_messages: bool
     notice: str | None
-    """What was left out because the directory is not trusted, and how to allow it."""
+    """What was left out because the directory is not trusted, and how to allow it; then what could not be used."""

@@ -1,0 +1,179 @@
+"""Reading configuration files: bounded, never stale, shared between sessions, and in short slices of time."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from anyio.lowlevel import checkpoint
+
+from agentstream.config.survey import Source, Survey, is_within
+from agentstream.errors import ConfigurationError
+
+T = TypeVar("T")
+
+MIB = 1 << 20
+TEXT_LIMIT = MIB
+TOTAL_LIMIT = 64 * MIB
+MOST_ENTRIES = 20_000
+_SLICE_SECONDS = 0.001
+
+
+class BadFile(ValueError):
+    """What is wrong with a file. Whoever knows the file's name reports it."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+
+    def at(self, path: str) -> str:
+        return f"{path}, line {self.line}: {self}" if self.line else f"{path}: {self}"
+
+
+def read_bytes(path: str, limit: int) -> bytes | None:
+    """The content of a regular file, or None if there is no such file."""
+    try:
+        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                if os.path.samestat(status, os.stat(os.devnull)):
+                    return b""  # How containers and sandboxes mask a file.
+                raise BadFile("it is not a regular file")
+            if status.st_size > limit:
+                raise BadFile(f"it is larger than {limit // MIB} MiB")
+            return os.read(descriptor, status.st_size)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            return None
+        raise BadFile(f"it cannot be read ({error.strerror})") from None
+
+
+def as_text(data: bytes) -> str:
+    """The text with no byte order mark and with Unix line endings."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadFile("it is not UTF-8; save it as UTF-8", data.count(b"\n", 0, error.start) + 1) from None
+    if "\0" in text:
+        raise BadFile("it is not UTF-8 text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _Parsed:
+    """Parsed files, by content. Every load reads the bytes again, so nothing here can be stale."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+        self._size = 0
+
+    def __call__(self, parse: Callable[..., T], data: bytes, *arguments: Hashable) -> T:
+        """`parse(data, *arguments)`, which must be pure. All callers get the same object, and must not change it."""
+        key = (parse, data, arguments)
+        result: T | None = self._results.get(key)
+        if result is None:
+            result = parse(data, *arguments)
+            if self._size > TOTAL_LIMIT // 2:
+                self._results, self._size = {}, 0
+            self._results[key] = result
+            self._size += len(data) + 500
+        return result
+
+
+parsed = _Parsed()
+
+
+def load(survey: Survey, real: str, parse: Callable[..., T], *arguments: Hashable) -> T | None:
+    """A Markdown file, parsed. One that cannot be used is reported and left out: without it, nothing is looser."""
+    try:
+        data = read_bytes(real, TEXT_LIMIT)
+        if data is None:
+            return None
+        survey.bytes_read += len(data)
+        if survey.bytes_read > TOTAL_LIMIT:
+            raise ConfigurationError(f"With {real}, the configuration is larger than {TOTAL_LIMIT // MIB} MiB.")
+        return parsed(parse, data, *arguments)
+    except BadFile as problem:
+        survey.warn(f"Skipped {problem.at(survey.shown(real))}.")
+        return None
+
+
+def may_open(survey: Survey, real: str) -> bool:
+    """Whether the deny rules let the model see a file that another file points to."""
+    from agentstream.policy.permissions import Permissions
+
+    if Permissions("default", survey.rules, survey.cwd, survey.home, (), survey.config_dir).may_read(real):
+        return True
+    survey.warn(f"Skipped {survey.shown(real)}: a Read rule denies it.")
+    return False
+
+
+def resolve(survey: Survey, source: Source, path: str) -> str | None:
+    """The real path, or None if a link leads where the source may not go."""
+    real = os.path.realpath(path)
+    if source.boundary is None or real == path:
+        return real
+    if is_within(real, source.boundary):
+        return real if may_open(survey, real) else None
+    survey.withhold(source, "a link that leads outside", path)
+    return None
+
+
+def entries(survey: Survey, source: Source, folder: str) -> Iterator[tuple[str, str, bool]]:
+    """The name and real path of each visible entry of a real folder, and whether it is a folder, by name."""
+    try:
+        with os.scandir(folder) as scan:
+            found = [entry for entry, _ in zip(scan, range(MOST_ENTRIES + 1), strict=False)]
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            survey.warn(f"Skipped {survey.shown(folder)}: it cannot be listed ({error.strerror}).")
+        return
+    if len(found) > MOST_ENTRIES:
+        raise ConfigurationError(f"{folder} has more than {MOST_ENTRIES} entries.")
+    for entry in sorted(found, key=lambda entry: entry.name):
+        # Names that are not printable, such as undecodable ones, could not be typed or sent.
+        if entry.name.startswith(".") or not entry.name.isprintable():
+            continue
+        if not entry.is_symlink():
+            yield entry.name, entry.path, entry.is_dir()
+        elif real := resolve(survey, source, entry.path):
+            yield entry.name, real, os.path.isdir(real)
+
+
+def markdown_files(survey: Survey, source: Source, top: str) -> Iterator[tuple[str, str] | None]:
+    """Each `.md` file at or under `top`: its name (`db:migrate`) and real path. None stands for any other entry."""
+    if (real_top := resolve(survey, source, top)) is None:
+        return
+    if top.endswith(".md"):
+        yield os.path.basename(top)[:-3], real_top
+        return
+    folders, seen, count = [("", real_top)], {real_top}, 0
+    for prefix, folder in folders:
+        for name, real, is_folder in entries(survey, source, folder):
+            if (count := count + 1) > MOST_ENTRIES:
+                raise ConfigurationError(f"{top} has more than {MOST_ENTRIES} entries.")
+            if is_folder and real not in seen:
+                seen.add(real)
+                folders.append((f"{prefix}{name}:", real))
+            yield (prefix + name[:-3], real) if not is_folder and name.lower().endswith(".md") else None
+
+
+async def paced(items: Iterable[T | None]) -> list[T]:
+    """Collect what is not None, and let other tasks run every millisecond.
+
+    A thread would be slower, and far slower beside a busy loop: it waits for the GIL after each system call.
+    """
+    found = []
+    deadline = time.monotonic() + _SLICE_SECONDS
+    for item in items:
+        if item is not None:
+            found.append(item)
+        if time.monotonic() > deadline:
+            await checkpoint()
+            deadline = time.monotonic() + _SLICE_SECONDS
+    return found
