@@ -1,0 +1,52 @@
+"""One attempt at a request: send it, follow the reply, and account for it however it ends."""
+
+import time
+from collections.abc import Callable
+
+import anyio
+
+from agentstream.model.answers import StreamedAnswer, malformed
+from agentstream.model.assembly import MALFORMED
+from agentstream.model.catalog import ModelSpec
+from agentstream.model.exchange import Charge, Listener, Reply
+from agentstream.model.failures import Fault
+from agentstream.model.history import History
+from agentstream.model.http import Post, Transport
+from agentstream.model.usage import cost_usd
+
+
+async def attempt(
+    transport: Transport, post: Post, history: History, listener: Listener, billed_as: Callable[[str], ModelSpec]
+) -> Reply:
+    """Raises Fault. `billed_as` gives the model to charge for, from the name that the server answered with."""
+    answer = StreamedAnswer(listener)
+    assembly = answer.assembly
+    started_at, clock = time.time(), time.monotonic()
+
+    def account(reply: Reply) -> Reply:
+        spec = billed_as(assembly.model)
+        reply.model, reply.request_id = reply.model or spec.id, answer.request_id
+        cost, duration_ms = cost_usd(spec, reply.usage), round((time.monotonic() - clock) * 1000)
+        listener.charged(
+            Charge(spec.id, reply.usage, cost, started_at, duration_ms, reply.id, reply.request_id, reply.stop_reason)
+        )
+        return reply
+
+    try:
+        await transport.post(post, answer)
+        answer.finish()
+        try:
+            reply = assembly.reply(history)
+        except MALFORMED as error:
+            raise malformed(error) from None
+    except Fault as fault:
+        fault.request_id = answer.request_id or fault.request_id
+        # The API does not bill a reply that it ends with an error of its own.
+        if assembly.started and not assembly.error:
+            account(assembly.text_so_far())
+        raise
+    except anyio.get_cancelled_exc_class():
+        if assembly.started and not assembly.error:
+            listener.interrupted(account(assembly.text_so_far()))
+        raise
+    return account(reply)

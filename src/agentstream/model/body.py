@@ -1,0 +1,188 @@
+"""The body of a request, joined from parts that were each encoded once."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from agentstream.errors import ConfigurationError
+from agentstream.model.catalog import EFFORTS, MILLION, ModelSpec
+from agentstream.model.exchange import Request
+from agentstream.model.failures import Fault
+from agentstream.model.history import History
+from agentstream.model.variables import is_on, whole_number
+from agentstream.types import ClaudeAgentOptions
+from agentstream.wire.json import Json, clean, decode, encode, text_block
+
+LONG_CONTEXT_BETA = "context-1m-2025-08-07"
+LEAST_THINKING = 1024
+MODEST_MAX_TOKENS = 4096
+_OURS = {"model", "messages", "system", "tools", "stream"}
+_UNSIGNED = b'"signature":""'
+_PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking")
+
+
+class Composer:
+    """Writes the requests of one session, and learns from a refusal what its server cannot take."""
+
+    __slots__ = ("_betas", "_marker", "_max_tokens", "_modest", "_options", "_plain", "_thinking", "_unthinking")
+
+    def __init__(self, options: ClaudeAgentOptions, env: Mapping[str, str]) -> None:
+        self._options = options
+        if clashes := options.extra_body.keys() & _OURS:
+            raise ConfigurationError(f"extra_body cannot set {', '.join(sorted(clashes))}: the engine writes that")
+        if options.extra_body:
+            try:
+                encode(clean(options.extra_body))
+            except TypeError as error:
+                raise ConfigurationError(f"extra_body is not JSON: {error}") from None
+        named = env.get("ANTHROPIC_BETAS", "").replace(",", " ").split()
+        self._betas: list[str] = [*options.betas, *named]
+        self._max_tokens = whole_number(env, "CLAUDE_CODE_MAX_OUTPUT_TOKENS")
+        self._thinking = _wanted_thinking(options, env)
+        lifetime = b',"ttl":"1h"' if is_on(env, "ENABLE_PROMPT_CACHING_1H") else b""
+        self._marker = b',"cache_control":{"type":"ephemeral"%b}' % lifetime
+        if is_on(env, "DISABLE_PROMPT_CACHING"):
+            self._marker = b""
+        self._modest = self._plain = False
+        self._unthinking: tuple[History, int] | None = None
+
+    @property
+    def long_context(self) -> bool:
+        return LONG_CONTEXT_BETA in self._betas
+
+    def parameters(self, request: Request, spec: ModelSpec) -> tuple[Json, list[str]]:
+        """The fields besides the model and the conversation, and the betas that they need."""
+        max_tokens = min(self._max_tokens or spec.max_tokens, spec.output_cap)
+        if self._modest and not spec.claude:
+            max_tokens = min(max_tokens, MODEST_MAX_TOKENS)
+        fields: Json = {"max_tokens": self._options.extra_body.get("max_tokens", max_tokens)}
+        betas, output = list(self._betas), {}
+        thinking = self._thinking_for(spec, fields["max_tokens"])
+        if thinking and self._unthinking != (request.history, len(request.history.messages)):
+            fields["thinking"] = thinking
+            if "budget_tokens" in thinking:
+                betas.append("interleaved-thinking-2025-05-14")
+        if spec.efforts:
+            off = thinking is not None and thinking["type"] == spec.thinking_off
+            output["effort"] = _effort(request.effort or self._options.effort, spec, off)
+        if (budget := self._options.task_budget) and spec.claude:
+            output["task_budget"] = {"type": "tokens", "total": budget["total"]}
+            betas.append("task-budgets-2026-03-13")
+        if output:
+            fields["output_config"] = output
+        if not spec.adaptive and spec.window == MILLION:
+            betas.append(LONG_CONTEXT_BETA)
+        if request.tools_off and request.prefix.tools:
+            fields["tool_choice"] = {"type": "none"}
+        for key, value in self._options.extra_body.items():
+            if value is None:
+                fields.pop(key, None)
+            else:
+                fields[key] = clean({**output, **value} if key == "output_config" else value)
+        return fields, betas
+
+    def _thinking_for(self, spec: ModelSpec, max_tokens: int) -> Json | None:
+        """The model's way of thinking wins over the one that was asked for."""
+        wanted = self._thinking
+        if wanted["type"] == "disabled":
+            if spec.thinking_off:
+                return {"type": spec.thinking_off}
+            if not spec.claude:
+                return None
+        display = {"display": wanted["display"]} if wanted.get("display") else {}
+        if spec.adaptive:
+            return {"type": "adaptive", **display}
+        budget = min(max(wanted.get("budget_tokens", max_tokens), LEAST_THINKING), max_tokens - 1)
+        return {"type": "enabled", "budget_tokens": budget, **display} if budget >= LEAST_THINKING else None
+
+    def body(self, fields: Json, request: Request, spec: ModelSpec, signed_only: bool) -> bytes:
+        """`signed_only` is for a server that refuses thinking which it did not sign."""
+        history, (system, tools), marker = request.history, request.prefix, self._marker
+        history.seal()
+        if self._plain and not spec.claude:
+            history = _rewritten(history, plain=True)
+        elif signed_only and _UNSIGNED in b"".join([history.messages[index] for index in history.replies]):
+            history = _rewritten(history, plain=False)
+        parts: list[bytes | memoryview] = [encode(fields)[:-1]]
+        if system_field := _system(system, marker):
+            parts.append(system_field)
+        if tools:
+            # With no system prompt, the tools are all that one session's cache can offer the next.
+            parts += b',"tools":[', b",".join(tools)[:-1], b"" if system_field else marker, b"}]"
+        parts.append(b',"messages":[')
+        first = len(parts)
+        parts += [b","] * (2 * len(history.messages))
+        parts[first::2] = history.messages
+        parts[-1] = b"]}"
+        for index in history.markable:
+            at = first + 2 * index
+            parts[at], parts[at + 1] = memoryview(parts[at])[:-3], b"%b}]}%b" % (marker, parts[at + 1])
+        return b"".join(parts)
+
+    def concede(self, fault: Fault, request: Request, spec: ModelSpec) -> bool:
+        """Whether the next request will differ in a way that may cure this refusal."""
+        position = request.history, len(request.history.messages)
+        if fault.says("expected .?thinking|start with a thinking block") and self._unthinking != position:
+            # Thinking within a budget cannot be switched on in a turn that another model began without it.
+            self._unthinking = position
+            return True
+        if spec.claude:
+            return False
+        if fault.says("maximum context length") and not self._modest:
+            # vLLM counts max_tokens against a window that may be smaller than it.
+            self._modest = True
+            return (self._max_tokens or spec.max_tokens) > MODEST_MAX_TOKENS
+        if (
+            fault.status in (400, 422)
+            and fault.says("document|server_tool_use|_tool_result|redacted")
+            and not self._plain
+        ):
+            self._plain = True
+            return _rewritten(request.history, plain=True).messages != request.history.messages
+        return False
+
+
+def _wanted_thinking(options: ClaudeAgentOptions, env: Mapping[str, str]) -> Json:
+    if options.thinking:
+        return dict(options.thinking)
+    budget = options.max_thinking_tokens
+    if budget is None:
+        budget = whole_number(env, "MAX_THINKING_TOKENS", least=0)
+    if budget is None:
+        return {"type": "adaptive"}
+    return {"type": "enabled", "budget_tokens": budget} if budget else {"type": "disabled"}
+
+
+def _effort(wanted: str | int | None, spec: ModelSpec, thinking_off: bool) -> str:
+    if isinstance(wanted, int):
+        wanted = EFFORTS[min(max(wanted - 1, 0) // 20, len(EFFORTS) - 1)]
+    effort = wanted or spec.effort
+    return "high" if effort not in spec.efforts or (thinking_off and effort in ("xhigh", "max")) else effort
+
+
+@lru_cache(maxsize=32)
+def _system(texts: tuple[str, ...], marker: bytes) -> bytes:
+    blocks = [text_block(text) for text in texts if text.strip()]
+    return b',"system":%b%b}]' % (encode(blocks)[:-2], marker) if blocks else b""
+
+
+def _rewritten(history: History, *, plain: bool) -> History:
+    """A copy with only the commonest kinds of block, or else with no unsigned thinking."""
+    copy = History()
+    for message in map(decode, history.messages):
+        blocks = message["content"]
+        signed = (block for block in blocks if block["type"] != "thinking" or block.get("signature"))
+        copy.add({**message, "content": _plain(blocks) if plain else list(signed)})
+    copy.seal()
+    return copy
+
+
+def _plain(blocks: Iterable[Json]) -> list[Json]:
+    kept = []
+    for block in blocks:
+        if block["type"] not in _PLAIN_BLOCKS:
+            kept.append(text_block(f"[A {block['type']} block was left out: this server does not accept it.]"))
+        elif isinstance(block.get("content"), list):
+            kept.append({**block, "content": _plain(block["content"])})
+        else:
+            kept.append(block)
+    return kept

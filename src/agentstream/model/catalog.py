@@ -1,0 +1,139 @@
+"""The models: their names, limits, ways of thinking and prices."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from agentstream.model.variables import provider_name
+from agentstream.types import Prices
+from agentstream.wire.json import Json
+
+MILLION = 1_000_000
+LONG_CONTEXT = "[1m]"
+EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_TO_HIGH = EFFORTS[:3]
+_NO_XHIGH = (*_TO_HIGH, "max")
+
+
+class ModelSpec(NamedTuple):
+    prices: Prices | None
+    window: int = MILLION
+    max_tokens: int = 32_000
+    """What a request asks for by default."""
+    effort: str = "high"
+    efforts: tuple[str, ...] = EFFORTS
+    thinking_off: str | None = "disabled"
+    """The `thinking.type` that turns thinking off, if there is one."""
+    adaptive: bool = True
+    """Whether it thinks adaptively, and not within a budget."""
+    output_cap: int = 128_000
+    id: str = ""
+    """As it is reported; and as it is sent, less a `[1m]`."""
+    canonical: str = ""
+    claude: bool = True
+    cost_basis: Literal["list", "estimate", "caller", "unknown"] = "list"
+
+
+def _newer(prices: Prices, thinking_off: str | None = None) -> ModelSpec:
+    return ModelSpec(prices, MILLION, 128_000, "medium", thinking_off=thinking_off)
+
+
+def _budgeted(prices: Prices, efforts: tuple[str, ...] = ()) -> ModelSpec:
+    return ModelSpec(prices, 200_000, efforts=efforts, adaptive=False, output_cap=64_000)
+
+
+_OPUS_4 = Prices(5, 25, 0.5)
+_SONNET_4 = Prices(3, 15, 0.3)
+MODELS = {
+    "claude-opus-5-6": _newer(Prices(4, 20, 0.2)),
+    "claude-opus-5-5": _newer(Prices(4, 20, 0.2)),
+    "claude-opus-5": ModelSpec(_OPUS_4, MILLION, 64_000),
+    "claude-opus-4-8": ModelSpec(_OPUS_4, MILLION, 64_000),
+    "claude-opus-4-7": ModelSpec(_OPUS_4, MILLION, 64_000, "xhigh"),
+    "claude-opus-4-6": ModelSpec(_OPUS_4, 200_000, 64_000, efforts=_NO_XHIGH),
+    "claude-opus-4-5": _budgeted(_OPUS_4, _TO_HIGH),
+    "claude-sonnet-5-6": _newer(Prices(2, 10, 0.1)),
+    "claude-sonnet-5-5": _newer(Prices(2, 10, 0.1), "between_tools"),
+    "claude-sonnet-5": ModelSpec(Prices(2, 10, 0.2), MILLION, 64_000),
+    "claude-sonnet-4-6": ModelSpec(_SONNET_4, 200_000, efforts=_NO_XHIGH),
+    "claude-sonnet-4-5": _budgeted(_SONNET_4),
+    "claude-haiku-5-5": _newer(Prices(0.1, 0.5, 0.01), "disabled"),
+    "claude-haiku-4-5": _budgeted(Prices(1, 5, 0.1)),
+    "claude-fable-5-2": _newer(Prices(8, 40, 0.2)),
+    "claude-fable-5-1": ModelSpec(Prices(10, 50, 0.25), MILLION, 64_000, thinking_off=None),
+    "claude-fable-5": ModelSpec(Prices(10, 50, 1), MILLION, 64_000, thinking_off=None),
+}
+MODELS |= {name.replace("fable", "mythos"): spec for name, spec in MODELS.items() if "fable" in name}
+
+ALIASES = {
+    "opus": "claude-opus-5-6",
+    "sonnet": "claude-sonnet-5-6",
+    "haiku": "claude-haiku-5-5",
+    "fable": "claude-fable-5-2",
+}
+_NEWEST = {**ALIASES, "mythos": "claude-mythos-5-2"}
+_MANTLE_ALIASES = {**ALIASES, "opus": "claude-opus-5-5", "sonnet": "claude-sonnet-5-5", "fable": "claude-fable-5-1"}
+# Bedrock and Vertex know these models only by their dates.
+_DATES = {"claude-opus-4-5": "20251101", "claude-sonnet-4-5": "20250929", "claude-haiku-4-5": "20251001"}
+_CLAUDE = re.compile(r"claude-([a-z]+)-(\d{1,2}(?:[-.]\d{1,2})?)(?!\d)")
+
+
+def resolve_model(name: str | None, env: Mapping[str, str]) -> str:
+    """The id that a name, an alias or no name at all stands for, as the chosen provider spells it."""
+    if not name or name == "default":
+        name = env.get("ANTHROPIC_MODEL") or "default"
+    bare = name.removesuffix(LONG_CONTEXT)
+    suffix = name[len(bare) :]
+    alias = "opus" if bare == "default" else bare.lower()
+    provider = provider_name(env)
+    if alias in ALIASES:
+        aliases = _MANTLE_ALIASES if provider == "mantle" else ALIASES
+        bare = env.get(f"ANTHROPIC_DEFAULT_{alias.upper()}_MODEL") or aliases[alias]
+    bare = _spelled_for(provider, bare)
+    return bare + suffix if suffix and describe_model(bare).window < MILLION else bare
+
+
+def _spelled_for(provider: str, name: str) -> str:
+    if name not in MODELS:
+        return name
+    date = _DATES.get(name)
+    match provider:
+        case "bedrock":
+            version = f"-{date}-v1:0" if date else "-v1" if name == "claude-opus-4-6" else ""
+            return f"global.anthropic.{name}{version}"
+        case "mantle":
+            return f"anthropic.{name}"
+        case "vertex" if date:
+            return f"{name}@{date}"
+    return name
+
+
+@lru_cache(maxsize=256)
+def describe_model(model: str, claude: bool = True) -> ModelSpec:
+    """What is known of a model id. `claude` is False for a server that gives Claude's names to other models."""
+    name = model.removesuffix(LONG_CONTEXT)
+    found = _CLAUDE.search(name.lower())
+    canonical = f"claude-{found[1]}-{found[2].replace('.', '-')}" if found else name
+    if not claude or "claude" not in name.lower():
+        spec = ModelSpec(None, thinking_off=None, output_cap=MILLION, claude=False, cost_basis="unknown")
+    elif canonical in MODELS:
+        spec = MODELS[canonical]
+    else:
+        newest = next((_NEWEST[family] for family in _NEWEST if family in name.lower()), ALIASES["opus"])
+        spec = ModelSpec(MODELS[newest].prices, thinking_off=None, cost_basis="estimate")
+    return spec._replace(id=model, canonical=canonical, window=spec.window if name == model else MILLION)
+
+
+def listed_models(env: Mapping[str, str]) -> list[Json]:
+    """The choices that a client may offer its user."""
+    listed = []
+    for alias in ("default", *ALIASES):
+        model = resolve_model(alias, env)
+        spec = describe_model(model)
+        price = f", ${spec.prices.input:g} in and ${spec.prices.output:g} out per million" if spec.prices else ""
+        description = f"{spec.canonical}: a window of {spec.window:,} tokens{price}"
+        listed.append(
+            {"value": alias, "resolvedModel": model, "displayName": alias.title(), "description": description}
+        )
+    return listed

@@ -1,0 +1,160 @@
+"""Asking the model for a reply, for as many attempts as it takes."""
+
+import random
+from functools import partial
+
+import anyio
+
+from agentstream.config.resolved import Config
+from agentstream.errors import ConfigurationError
+from agentstream.model.attempt import attempt
+from agentstream.model.body import Composer
+from agentstream.model.catalog import MILLION, ModelSpec, describe_model, resolve_model
+from agentstream.model.credentials import KeyHelper, Static, is_header_value
+from agentstream.model.exchange import Listener, Reply, Request
+from agentstream.model.failures import Fault
+from agentstream.model.http import Post, pool_for
+from agentstream.model.providers import provider_for
+from agentstream.model.variables import whole_number
+from agentstream.runtime.children import Children
+from agentstream.version import __version__
+from agentstream.wire.json import Json
+
+RETRIES = 10
+SCHEMA_RETRIES = 2
+OVERLOADS_BEFORE_FALLBACK = 3
+IDLE_MS = 300_000
+LONGEST_STATED_WAIT = 60
+_SECRET_HEADERS = ("x-api-key", "authorization", "x-amz-security-token")
+
+
+class ModelClient:
+    """One session's access to its provider. Raises ConfigurationError for settings that cannot work."""
+
+    def __init__(self, config: Config, children: Children) -> None:
+        env, options = config.env, config.options
+        self._options = options
+        self._provider = provider = provider_for(env)
+        self._composer = Composer(options, env)
+        self._credential = provider.credential
+        if provider.uses_helper(config):
+            self._credential = KeyHelper(config, children, provider.helper_headers)
+        retries = whole_number(env, "CLAUDE_CODE_MAX_RETRIES", least=0)
+        self._retries = RETRIES if retries is None else retries
+        self._idle_seconds = min(whole_number(env, "API_TIMEOUT_MS") or IDLE_MS, IDLE_MS) / 1000
+        self._window = whole_number(env, "CLAUDE_CODE_MAX_CONTEXT_TOKENS")
+        self._fallback = options.fallback_model and resolve_model(options.fallback_model, env)
+        self._prices = {resolve_model(name, env): prices for name, prices in options.prices.items()} | options.prices
+        self._user_agent = f"agentstream/{__version__}"
+        if app := options.client_app or env.get("CLAUDE_AGENT_SDK_CLIENT_APP"):
+            if not is_header_value(app):
+                raise ConfigurationError(f"client_app goes in a header, so it must be one line of ASCII, not {app!r}")
+            self._user_agent += f" (client-app/{app})"
+        self.provider = provider.name
+        source = self._credential.source
+        self.key_source = source if source in ("ANTHROPIC_API_KEY", "apiKeyHelper") else "none"
+
+    def spec(self, model: str) -> ModelSpec:
+        spec = describe_model(model, self._provider.serves_claude)
+        if self._prices and (prices := self._prices.get(model) or self._prices.get(spec.canonical)):
+            spec = spec._replace(prices=prices, cost_basis="caller")
+        if self._window or self._composer.long_context:
+            spec = spec._replace(window=self._window or MILLION)
+        return spec
+
+    def web_search_tool(self, model: str) -> Json | None:
+        """The oldest version, which every platform that has the tool accepts, and which runs no code."""
+        if self._provider.searches_web and (self._provider.only_claude or self.spec(model).claude):
+            return {"type": "web_search_20250305", "name": "web_search"}
+        return None
+
+    async def respond(self, request: Request, listener: Listener) -> Reply:
+        """Raises ApiFailure."""
+        attempts = retries = overloads = schema_failures = 0
+        renewed = False
+        while True:
+            await listener.ready()
+            spec = self.spec(request.model)
+            post = Post("", {}, b"", self._provider.endpoint.route, self._idle_seconds)
+            attempts += 1
+            try:
+                reply = await self._attempt(post, request, spec, listener)
+            except Fault as caught:
+                # Its traceback would keep the whole attempt alive during the wait.
+                fault = _redacted(caught.with_traceback(None), post)
+            else:
+                if reply.stop_reason != "schema_enforcement_failed":
+                    return reply
+                schema_failures += 1
+                fault = Fault("The model's reply did not match its schema.", request_id=reply.request_id)
+                fault.transient = schema_failures <= SCHEMA_RETRIES
+
+            if fault.status in (401, 403) and not renewed and self._credential.renew(post):
+                renewed = True
+                continue
+            if fault.status and self._composer.concede(fault, request, spec):
+                continue
+            stated = fault.stated_wait
+            wait = (min(0.5 * 2 ** min(retries, 6), 32) if stated is None else stated) * (1 + random.random() / 4)
+            again = fault.transient and retries < self._retries and (stated or 0) <= LONGEST_STATED_WAIT
+            if fault.status == 429:
+                listener.notice(fault.rate_limit_frame(wait if stated is None and again else stated))
+            overloads += fault.status == 529
+            if self._falls_back(fault, request, listener, overloads >= OVERLOADS_BEFORE_FALLBACK or not again):
+                retries = 0
+                continue
+            if not again:
+                raise fault.final(attempts)
+            retries += 1
+            frame = {"type": "system", "subtype": "api_retry", "attempt": retries, "max_retries": self._retries}
+            why = {"retry_delay_ms": round(wait * 1000), "error_status": fault.status, "error": fault.retry_label}
+            listener.notice(frame | why)
+            await anyio.sleep(wait)
+
+    async def _attempt(self, post: Post, request: Request, spec: ModelSpec, listener: Listener) -> Reply:
+        provider, credential = self._provider, self._credential
+        claude = spec.claude or provider.only_claude
+        if not claude and isinstance(credential, Static):
+            credential = credential.also_as_bearer()
+        transport, places = await pool_for(self._options.http_client)
+        async with places:
+            # Built only now: a request in the queue holds no copy of its conversation, and no ageing signature.
+            fields, betas = self._composer.parameters(request, spec)
+            post.url, post.headers = provider.address(spec, fields, betas)
+            post.headers.setdefault("user-agent", self._user_agent)
+            post.body = self._composer.body(fields, request, spec, signed_only=claude)
+            await credential.authorize(post, transport)
+            return await attempt(transport, post, request.history, listener, partial(self._billed_as, spec))
+
+    def _billed_as(self, asked: ModelSpec, served: str) -> ModelSpec:
+        """The model that answered counts, where a deployment, a gateway or the API put another behind the name."""
+        if served in ("", asked.id) or asked.cost_basis == "caller":
+            return asked
+        actual = self.spec(served)
+        return actual if actual.canonical != asked.canonical and (actual.claude or asked.claude) else asked
+
+    def _falls_back(self, fault: Fault, request: Request, listener: Listener, out_of_patience: bool) -> bool:
+        if not self._fallback or self._fallback == request.model or fault.status is None:
+            return False
+        if fault.status == 529:
+            trigger = "overloaded" if out_of_patience else None
+        else:
+            failed = fault.status >= 500 and fault.error == "server_error"
+            trigger = "server_error" if failed else "model_not_found" if fault.error == "model_not_found" else None
+        if trigger:
+            models = {"original_model": request.model, "fallback_model": self._fallback}
+            content = f"{self._fallback} takes over from {request.model}: {fault.message}"
+            listener.notice(
+                {"type": "system", "subtype": "model_fallback", "trigger": trigger, **models, "content": content}
+            )
+            request.model = self._fallback
+        return trigger is not None
+
+
+def _redacted(fault: Fault, post: Post) -> Fault:
+    """Some servers repeat the credential that they refuse, and the message goes into transcripts and logs."""
+    post.body = b""
+    for name in _SECRET_HEADERS:
+        if len(secret := post.headers.get(name, "").removeprefix("Bearer ")) >= 12:
+            fault.message = fault.message.replace(secret, "[credential]")
+    return fault

@@ -1,0 +1,72 @@
+"""Server-sent events to API events, a network chunk at a time."""
+
+import re
+from codecs import BOM_UTF8
+
+from agentstream.wire.json import Json, decode, decode_strict
+
+_DATA = re.compile(rb"\ndata:(.*)")
+_API_EVENTS = (b"", b"message", b"message_start", b"message_delta", b"error")
+
+
+class SseDecoder:
+    """`feed` raises ValueError for an event of the Messages API that is not a JSON object."""
+
+    __slots__ = ("_after_cr", "_pending")
+
+    def __init__(self) -> None:
+        # It always starts with a newline, so that every field follows one.
+        self._pending = bytearray(b"\n")
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[Json]:
+        """The events that this chunk completes."""
+        if self._after_cr or b"\r" in chunk:
+            whole = chunk.removeprefix(b"\n") if self._after_cr else chunk
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = whole.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        pending = self._pending
+        searched = len(pending) - 1
+        pending += chunk
+        end = pending.rfind(b"\n\n", searched) + 1
+        if not end:
+            return []
+        if pending.startswith(BOM_UTF8, 1):
+            pending[1:4] = b"\n\n\n"
+        events = _all_at_once(_DATA.findall(pending, 0, end)) or _one_by_one(bytes(pending[:end]))
+        del pending[:end]
+        return events
+
+    def end(self) -> list[Json]:
+        """A last event that no blank line followed."""
+        return self.feed(b"\n\n\n")
+
+
+def _all_at_once(lines: list[bytes]) -> list[Json] | None:
+    """The usual case, in one call of the JSON parser: each data line is a whole event that names its type."""
+    try:
+        events: list[Json] = decode_strict(b"[%b]" % b",".join(lines))
+        return events if len([event["type"] for event in events]) == len(lines) else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _one_by_one(text: bytes) -> list[Json]:
+    events = []
+    for block in text.split(b"\n\n"):
+        fields = [line.partition(b":") for line in block.split(b"\n")]
+        name = next((value.strip() for field, _, value in fields if field == b"event"), b"")
+        data = b"\n".join(value for field, _, value in fields if field == b"data").strip()
+        if data in (b"", b"[DONE]"):
+            continue
+        try:
+            event = decode(data)
+        except ValueError:
+            event = None
+        if isinstance(event, dict):
+            events.append({"type": name.decode(errors="replace") or "error" * ("error" in event), **event})
+        elif name == b"error":
+            events.append({"type": "error", "error": {"message": data.decode(errors="replace")}})
+        elif name in _API_EVENTS or name.startswith(b"content_block_"):
+            raise ValueError(f"an event is not a JSON object: {data[:100]!r}")
+    return events

@@ -1,0 +1,34 @@
+"""Reading the environment variables that steer requests."""
+
+from collections.abc import Mapping
+
+from agentstream.errors import ConfigurationError
+
+PROVIDER_SWITCHES = {
+    "CLAUDE_CODE_USE_MANTLE": "mantle",
+    "CLAUDE_CODE_USE_BEDROCK": "bedrock",
+    "CLAUDE_CODE_USE_VERTEX": "vertex",
+    "CLAUDE_CODE_USE_FOUNDRY": "foundry",
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS": "anthropicAws",
+}
+
+
+def is_on(env: Mapping[str, str], name: str) -> bool:
+    value = env.get(name)
+    return value is not None and value.strip().lower() in ("1", "true", "yes", "on")
+
+
+def whole_number(env: Mapping[str, str], name: str, least: int = 1) -> int | None:
+    value = env.get(name, "").strip()
+    if not value:
+        return None
+    if not value.isdecimal() or len(value) > 15 or int(value) < least:
+        raise ConfigurationError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
+
+
+def provider_name(env: Mapping[str, str]) -> str:
+    for switch, name in PROVIDER_SWITCHES.items():
+        if is_on(env, switch):
+            return name
+    return "firstParty"
