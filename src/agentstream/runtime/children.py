@@ -155,16 +155,22 @@ class Children:
                 return pipe, far
 
             try:
-                pipes, ends = zip(
-                    connect(stdin, subprocess.DEVNULL, to_child=True),
-                    connect(True, subprocess.DEVNULL),
-                    connect(split_stderr, subprocess.STDOUT),
-                    strict=True,
-                )
+                feed, their_stdin = connect(stdin, subprocess.DEVNULL, to_child=True)
+                output, their_stdout = connect(True, subprocess.DEVNULL)
+                errors, their_stderr = connect(split_stderr, subprocess.STDOUT)
                 # With no preexec_fn and no user, Popen uses vfork, whose cost does not grow with our memory.
-                settings = {"cwd": cwd, "env": env, "pass_fds": pass_fds, "start_new_session": True, **_account(user)}
                 family = Family(
-                    lambda: subprocess.Popen(argv, stdin=ends[0], stdout=ends[1], stderr=ends[2], **settings)
+                    lambda: subprocess.Popen(
+                        argv,
+                        stdin=their_stdin,
+                        stdout=their_stdout,
+                        stderr=their_stderr,
+                        cwd=cwd,
+                        env=env,
+                        pass_fds=pass_fds,
+                        start_new_session=True,
+                        **_account(user),
+                    )
                 )
             except ValueError as error:  # Such as a NUL in an argument.
                 raise OSError(errno.EINVAL, str(error)) from None
@@ -173,7 +179,7 @@ class Children:
                     error.strerror = "Too many open files: raise `ulimit -n`, or run fewer agents in this process"
                 raise
             ours.pop_all()
-        child = Child(family, *pipes)
+        child = Child(family, feed, output, errors)
         self._children = [*(other for other in self._children if not other.spent), child]
         if self._closed:  # A finalizer ended the session meanwhile.
             child.kill()

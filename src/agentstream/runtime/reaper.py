@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from agentstream.runtime import lifeline
 
@@ -30,7 +31,7 @@ _sweeping = False
 class Family:
     __slots__ = ("_deadline", "_signalled", "due", "leader")
 
-    def __init__(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> None:
+    def __init__(self, start: Callable[[], "subprocess.Popen[Any]"]) -> None:
         self._deadline: float | None = None
         self._signalled: set[int] = set()
         self.due: float | None = None

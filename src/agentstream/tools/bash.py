@@ -1,0 +1,190 @@
+"""Bash: a new shell for each command, in the directory where the last one ended."""
+
+import os
+import re
+from typing import Annotated
+
+import anyio
+
+from agentstream.runtime.children import Head, Sink, find_program
+from agentstream.tools.base import Input, Output, ToolError, described
+from agentstream.tools.output import Capture, OutputFile
+from agentstream.tools.presenting import PresentingTool
+from agentstream.tools.workspace import Call, Workspace
+from agentstream.wire.json import Json
+
+_TIMEOUT_MS = 120_000
+_LONGEST_TIMEOUT_MS = 600_000
+_FAILURE_LIMIT = 10_000
+
+# The command arrives on stdin: an argument could hold only 128 KB, and would show in `ps`. Our stderr pipe becomes
+# descriptor 19, which the command does not get, and on which the shell tells where it ended up.
+_SHELL = (
+    "exec 19>&2 2>&1; IFS= read -rd '' __command; exec </dev/null; eval \"$__command\" 19>&-; "
+    "{ __status=$?; set +ex; builtin printf '\\0'; builtin pwd -P; } >&19 2>/dev/null; exit $__status"
+)
+# These change what a command means, and permission was judged on its plain meaning.
+_UNSET = frozenset({"BASH_ENV", "BASHOPTS", "CDPATH", "GLOBIGNORE", "SHELLOPTS"})
+_STATUS_ONE = {
+    **dict.fromkeys(("grep", "egrep", "fgrep", "rg", "pgrep"), "No matches found"),
+    **dict.fromkeys(("diff", "cmp"), "Files differ"),
+    **dict.fromkeys(("test", "[", "[["), "Condition is false"),
+}
+_SILENT = frozenset({"cd", "chmod", "chown", "cp", "export", "ln", "mkdir", "mv", "rm", "rmdir", "touch", "unset"})
+
+
+class BashInput(Input):
+    command: str
+    timeout: Annotated[float, described("Milliseconds; default 120000, at most 600000", ge=0)] | None = None
+    description: Annotated[str | None, described("What it does, in a few words")] = None
+    run_in_background: bool = False
+    dangerouslyDisableSandbox: Annotated[bool, described("Only after the sandbox has blocked this command")] = False
+
+
+class Bash(PresentingTool[BashInput]):
+    name = "Bash"
+    description = (
+        "Run a bash command and return its output, stdout and stderr merged. The directory carries over between calls;"
+        " variables do not. There is no stdin or terminal, so avoid interactive programs. At its timeout the command"
+        " is killed. Output over 30,000 characters is saved to a file. For servers and long jobs set"
+        " run_in_background: you get a file with the output, and are told when the command ends, so do not poll."
+        " Prefer Read, Edit, Write, Glob and Grep to cat, sed, find and grep."
+    )
+    arguments = BashInput
+
+    def runs_in_parallel(self, raw: Json, workspace: Workspace) -> bool:
+        from agentstream.policy.shell import is_read_only
+
+        command = raw.get("command")
+        # The next call depends on a change of directory.
+        return isinstance(command, str) and not re.search(r"\b(cd|pushd|popd)\b", command) and is_read_only(command)
+
+    def parse(self, raw: Json) -> BashInput:
+        arguments = super().parse(raw)
+        if "\0" in arguments.command:
+            raise ToolError("A command cannot hold a NUL character. Write it as an escape, as in printf '\\0'.")
+        return arguments
+
+    async def check(self, arguments: BashInput, workspace: Workspace) -> None:
+        lost, home = workspace.shell_cwd, workspace.config.cwd
+        if lost != home and not os.path.isdir(lost):
+            # The command was written for that directory, and could do harm in another.
+            workspace.shell_cwd = home
+            raise ToolError(f"Nothing was run, because {lost} no longer exists. The shell is now in {home}.")
+        turned_off = workspace.config.env.get("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS") in ("1", "true")
+        if arguments.run_in_background and turned_off:
+            raise ToolError("Background tasks are turned off. Run the command without run_in_background.")
+
+    async def run(self, arguments: BashInput, call: Call) -> Output:
+        detail = await (_start(arguments, call) if arguments.run_in_background else _run(arguments, call.workspace))
+        detail = {
+            "stdout": "",
+            "stderr": "",
+            "interrupted": False,
+            "isImage": False,
+            "noOutputExpected": False,
+        } | detail
+        return Output(self.present(detail), detail, is_error=False)
+
+    def present(self, detail: Json) -> str:
+        text = "\n".join(filter(None, [detail["stdout"], detail.get("stderr")]))
+        return text if text.strip() else detail.get("returnCodeInterpretation") or "[The command printed nothing.]"
+
+
+async def _execute(
+    arguments: BashInput, workspace: Workspace, cwd: str, seconds: float | None, sink: Sink
+) -> tuple[int | None, str]:
+    """The exit status, None after a timeout; and the directory in which the shell ended, if it lived to tell."""
+    env = workspace.config.child_env
+    if any(name in env for name in _UNSET):
+        env = {name: value for name, value in env.items() if name not in _UNSET}
+    argv = [find_program("bash", env) or "/bin/bash", "-c", _SHELL, "bash"]
+    sandbox = workspace.shared.get("sandbox")
+    asked = {"command": arguments.command, "dangerouslyDisableSandbox": arguments.dangerouslyDisableSandbox}
+    if sandbox is not None and sandbox.covers(asked):
+        argv, env = await sandbox.wrap(argv, env, workspace)
+    try:
+        child = workspace.children.spawn(argv, cwd=cwd, env=env, stdin=True, split_stderr=True)
+    except OSError as error:
+        raise ToolError(f"The shell could not be started: {error}") from None
+    status, aside = None, Head(65_536)
+    with anyio.move_on_after(seconds):
+        status = await child.follow(arguments.command.encode(), sink, aside)
+        status = status if status >= 0 else 128 - status
+    complaints, _, directory = bytes(aside).partition(b"\0")
+    sink(complaints)  # From the sandbox, or from bash as it started.
+    return status, os.fsdecode(directory.removesuffix(b"\n"))
+
+
+async def _run(arguments: BashInput, workspace: Workspace) -> Json:
+    capture, cwd, seconds = Capture(workspace), workspace.shell_cwd, _seconds(arguments, workspace)
+    status, directory = await _execute(arguments, workspace, cwd, seconds, capture)
+    note = _move(directory, workspace) if directory not in ("", cwd) else ""
+    program = _last_program(arguments.command) if status == 1 or not capture.size else ""
+    meaning = _STATUS_ONE.get(program) if status == 1 else None
+    if status != 0 and meaning is None:
+        headline = f"The command was killed after {seconds:g} s." if status is None else f"Exit code {status}"
+        output = capture.text(_FAILURE_LIMIT, _FAILURE_LIMIT).rstrip("\n")
+        raise ToolError("\n".join(filter(None, [headline, output, note])))
+    detail: Json = {"stdout": capture.text().rstrip("\n"), "stderr": note, "noOutputExpected": program in _SILENT}
+    if meaning:
+        detail["returnCodeInterpretation"] = meaning
+    if capture.file:
+        detail |= {"persistedOutputPath": capture.file.path, "persistedOutputSize": capture.size}
+    return detail
+
+
+async def _start(arguments: BashInput, call: Call) -> Json:
+    workspace = call.workspace
+    file, cwd = OutputFile.create(workspace), workspace.shell_cwd
+    if file is None:
+        raise ToolError(
+            "This session has nowhere to keep a background task's output. Run it in the foreground as"
+            " `command >some.log 2>&1 &` instead."
+        )
+
+    async def run() -> int:
+        capture = Capture(workspace, file=file)
+        seconds = arguments.timeout / 1000 if arguments.timeout else None
+        try:
+            status, _ = await _execute(arguments, workspace, cwd, seconds, capture)
+        except ToolError as error:
+            capture(str(error).encode())
+            return 126
+        else:
+            if status is None:
+                capture(f"\n[The command was killed after {seconds:g} s.]\n".encode())
+            return 124 if status is None else status
+        finally:
+            capture.close_file()
+
+    task_id = call.services.start_command(call, arguments.description or arguments.command[:200], file.path, run)
+    note = f"Started as background task {task_id}. Its output goes to {file.path}. You will be told when it ends."
+    return {"stderr": note, "backgroundTaskId": task_id}
+
+
+def _seconds(arguments: BashInput, workspace: Workspace) -> float:
+    def setting(name: str, default: int) -> int:
+        value = workspace.config.env.get(name, "")
+        return (value.isdecimal() and int(value)) or default
+
+    usual = setting("BASH_DEFAULT_TIMEOUT_MS", _TIMEOUT_MS)
+    return min(arguments.timeout or usual, max(setting("BASH_MAX_TIMEOUT_MS", _LONGEST_TIMEOUT_MS), usual)) / 1000
+
+
+def _move(directory: str, workspace: Workspace) -> str:
+    """Carry the directory over, or say why not."""
+    if workspace.permissions.in_working_directories(directory):
+        workspace.shell_cwd = directory
+        return ""
+    workspace.shell_cwd = workspace.config.cwd
+    return f"[The shell left the working directories, so it is back in {workspace.shell_cwd}.]"
+
+
+def _last_program(command: str) -> str:
+    from agentstream.policy.shell import last_program
+
+    return os.path.basename(last_program(command) or "")
+
+
+BASH = Bash()

@@ -1,0 +1,78 @@
+"""Glob patterns, matched one path segment at a time: folders that cannot match are never entered, and no pattern
+can make the matching slow.
+
+Only the standard library is imported, since the searcher loads this file in a process of its own.
+"""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+
+Segment = Callable[[str], object] | None
+"""A test for one name, or None for `**`."""
+Tail = tuple[Segment, ...]
+
+_MOST_ALTERNATIVES = 256
+_LONGEST_PATTERN = 1024
+_BRACES = re.compile(r"(?<!\\)\{((?:\\.|[^{}\\])*)\}")
+
+
+class Pattern:
+    """What remains to be matched, seen from one folder. It is false if nothing there can match."""
+
+    __slots__ = ("_tails", "tests")
+
+    def __init__(self, tails: Iterable[Tail]) -> None:
+        self._tails = set(tails)
+        self._tails |= {tail[1:] for tail in self._tails if tail[0] is None}
+        self.tests = [tail[0] for tail in self._tails if len(tail) == 1 and tail[0] is not None]
+        """A name in this folder matches if it passes any of these."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Pattern":
+        """A pattern with no slash matches at any depth. Raises ValueError if it is too large."""
+        if len(text) > _LONGEST_PATTERN:
+            raise ValueError(f"the pattern is longer than {_LONGEST_PATTERN} characters")
+        prefix = "" if "/" in text else "**/"
+        return cls(filter(None, (_segments(prefix + alternative) for alternative in _expand(text))))
+
+    def __bool__(self) -> bool:
+        return bool(self._tails)
+
+    def matches(self, name: str) -> bool:
+        return any(test(name) for test in self.tests)
+
+    def inside(self, folder: str) -> "Pattern":
+        deeper = [tail for tail in self._tails if tail[0] is None]
+        return Pattern(deeper + [tail[1:] for tail in self._tails if tail[1:] and tail[0] and tail[0](folder)])
+
+
+def _expand(text: str) -> set[str]:
+    done, pending = set(), {text}
+    while pending:
+        text = pending.pop()
+        if braces := _BRACES.search(text):
+            pending |= {text[: braces.start()] + choice + text[braces.end() :] for choice in braces[1].split(",")}
+        else:
+            done.add(text)
+        if len(done) + len(pending) > _MOST_ALTERNATIVES:
+            raise ValueError(f"the braces give more than {_MOST_ALTERNATIVES} patterns")
+    return done
+
+
+def _segments(text: str) -> Tail:
+    segments: list[Segment] = []
+    for part in text.split("/"):
+        if part == "**":
+            segments += [] if segments[-1:] == [None] else [None]
+        elif part not in ("", "."):
+            segments.append(_test(part))
+    return (*segments, _test("*")) if segments[-1:] == [None] else tuple(segments)
+
+
+def _test(part: str) -> Segment:
+    def respell(token: re.Match[str]) -> str:
+        """fnmatch has no backslash, and negates a class with `!` only."""
+        return "[!" if token[1] is None else f"[{token[1]}]" if token[1] in "*?[" else token[1]
+
+    return re.compile(fnmatch.translate(re.sub(r"\\(.)|\[\^", respell, part))).match

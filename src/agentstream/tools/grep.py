@@ -1,0 +1,152 @@
+"""Grep: search the contents of files."""
+
+import heapq
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal, TypeVar
+
+from agentstream.runtime.offload import offload
+from agentstream.tools.base import Input, Output, described
+from agentstream.tools.found import is_folder, modified, short_name
+from agentstream.tools.output import LIMIT
+from agentstream.tools.presenting import PresentingTool, counted, listed
+from agentstream.tools.search import LONGEST_LINE, Records, Search, run_search
+from agentstream.tools.workspace import Call, Workspace
+from agentstream.wire.json import Json
+
+T = TypeVar("T")
+
+_ENTRIES = 250
+_FORMAT_EFFORT = 16
+"""Each record may cost a permission check and a `stat`."""
+
+
+class GrepInput(
+    Input, rename={"after": "-A", "before": "-B", "around": "-C", "ignore_case": "-i", "numbers": "-n", "only": "-o"}
+):
+    pattern: str
+    path: Annotated[str | None, described("File or folder; default: the working directory")] = None
+    glob: Annotated[str | None, described('Only these files, as in "*.{ts,tsx}"')] = None
+    type: Annotated[str | None, described("A ripgrep file type, such as py")] = None
+    output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches"
+    after: int | None = None
+    before: int | None = None
+    around: int | None = None
+    context: int | None = None
+    ignore_case: bool = False
+    numbers: bool = True
+    only: bool = False
+    multiline: Annotated[bool, described("Let a match span lines")] = False
+    head_limit: Annotated[int | None, described("Most entries; default 250")] = None
+    offset: Annotated[int | None, described("Entries to skip")] = None
+
+
+class Grep(PresentingTool[GrepInput]):
+    name = "Grep"
+    description = (
+        "Search file contents with a ripgrep regular expression; escape literal ( ) { } [ ]. Skips binary files and"
+        ' what .gitignore names. Lists matching files, newest first; output_mode "content" gives path:line:text, and'
+        " then -A, -B, -C (or context), -n and -o work as in grep."
+    )
+    arguments = GrepInput
+    path_field = "path"
+    parallel = True
+
+    async def run(self, arguments: GrepInput, call: Call) -> Output:
+        root = arguments.path or call.workspace.config.cwd
+        folder, file = (root, None) if is_folder(root) else os.path.split(root)
+        around = arguments.context or arguments.around or 0
+        search = Search(
+            pattern=arguments.pattern,
+            file=file,
+            globs=re.findall(r"(?:\{[^{}]*\}|[^\s,])+", arguments.glob or ""),
+            type=arguments.type,
+            mode=arguments.output_mode,
+            before=max(arguments.before or around, 0),
+            after=max(arguments.after or around, 0),
+            ignore_case=arguments.ignore_case,
+            only=arguments.only,
+            multiline=arguments.multiline,
+        )
+        records = await run_search(search, folder, call.workspace)
+        effort = len(records.data) * _FORMAT_EFFORT
+        return self.output(await offload(effort, _report, records, search, arguments, call.workspace))
+
+    def present(self, detail: Json) -> str:
+        if detail.get("mode") in ("content", "count"):
+            parts = [detail["content"] or "No matches."]
+            if detail["mode"] == "count" and detail.get("numMatches"):
+                parts.append(
+                    f"\n{counted(detail['numMatches'], 'matching line')} in {counted(detail['numFiles'], 'file')}."
+                )
+        else:
+            names = listed(detail["filenames"])
+            parts = [f"Found {counted(len(names), 'file')}", *names] if names else ["No matches."]
+        if detail.get("incomplete"):
+            parts.append("\n[There were too many matches to search everything. Narrow the pattern, glob or path.]")
+        elif "appliedLimit" in detail:
+            parts.append(
+                f"\n[There are more. Go on with offset={detail.get('appliedOffset', 0) + detail['appliedLimit']}.]"
+            )
+        return "\n".join(parts)
+
+
+def _report(records: Records, search: Search, arguments: GrepInput, workspace: Workspace) -> Json:
+    may_read = workspace.permissions.read_filter()
+    files = {path: lines for path, lines in records.by_file().items() if may_read(path)}
+    detail: Json = {"mode": search.mode, "filenames": [], "numFiles": len(files), "totalFiles": len(files)}
+    if not records.complete:
+        detail["incomplete"] = True
+    if search.mode == "files_with_matches":
+        newest = _in_order([(-modified(path), path) for path in files])
+        names = _page((short_name(path, workspace) for _, path in newest), arguments, detail)
+        return detail | {"filenames": names, "numFiles": len(names)}
+    if search.mode == "count":
+        counts = (f"{short_name(path, workspace)}:{int(files[path][0])}" for path in _in_order(list(files)))
+        total = sum(int(lines[0]) for lines in files.values())
+        return detail | {"content": "\n".join(_page(counts, arguments, detail)), "numMatches": total}
+    page = _page(_content(files, search, arguments.numbers, workspace), arguments, detail)
+    return detail | {"content": "\n".join(page), "numLines": len(page)}
+
+
+def _in_order(items: list[T]) -> Iterator[T]:
+    """Sorted only as far as it is read: a whole sort of a large result would hold the GIL too long."""
+    heapq.heapify(items)  # type: ignore[type-var,unused-ignore]
+    while items:
+        yield heapq.heappop(items)  # type: ignore[type-var,unused-ignore]
+
+
+def _content(files: dict[str, list[bytes]], search: Search, numbers: bool, workspace: Workspace) -> Iterator[str]:
+    previous = None
+    for path in _in_order(list(files)):
+        name = [] if search.file else [short_name(path, workspace)]
+        for line in files[path]:
+            digits, mark, text = re.split(rb"([:-])", line, maxsplit=1)
+            number = int(digits)
+            if (search.before or search.after) and previous not in (None, (path, number - 1), (path, number)):
+                yield "--"
+            previous = path, number
+            too_long = len(text) > LONGEST_LINE or text.startswith(b"[Omitted long ")
+            shown = "[long line left out]" if too_long else text.decode(errors="replace")
+            yield mark.decode().join([*name, *([str(number)] if numbers else []), shown])
+
+
+def _page(entries: Iterable[str], arguments: GrepInput, detail: Json) -> list[str]:
+    """The entries that were asked for, as far as they fit. `detail` is told of what was left out."""
+    offset, limit = max(arguments.offset or 0, 0), _ENTRIES if arguments.head_limit is None else arguments.head_limit
+    if offset:
+        detail["appliedOffset"] = offset
+    page: list[str] = []
+    room = LIMIT
+    for entry in itertools.islice(entries, min(offset, 1 << 62), None):
+        room -= len(entry) + 1
+        if room < 0 or 0 < limit <= len(page):
+            detail["appliedLimit"] = len(page)
+            break
+        page.append(entry)
+    return page
+
+
+GREP = Grep()

@@ -1,0 +1,65 @@
+"""Checks an image by decoding it, and shrinks it if the API would refuse it. Slow to import."""
+
+from io import BytesIO
+
+from PIL import GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from agentstream.tools.base import ToolError
+from agentstream.wire.json import Json
+
+# The strictest limits of any provider: the side allowed once a request has over 20 images, and 5 MB as base64.
+_LONGEST_SIDE = 2000
+_MOST_BYTES = 3_750_000
+_MOST_PIXELS = 64_000_000
+
+# Not `Image.open`, which tries dozens of other formats and prints a warning about large images.
+_FORMATS = {
+    b"\x89PNG": ("image/png", PngImagePlugin.PngImageFile),
+    b"\xff\xd8\xff": ("image/jpeg", JpegImagePlugin.JpegImageFile),
+    b"GIF8": ("image/gif", GifImagePlugin.GifImageFile),
+    b"RIFF": ("image/webp", WebPImagePlugin.WebPImageFile),
+}
+
+
+def prepare_image(data: bytes) -> tuple[str, bytes, Json]:
+    """The media type, the bytes to send, and the dimensions before and after."""
+    known = next((known for magic, known in _FORMATS.items() if data.startswith(magic)), None)
+    if known is None:
+        raise ToolError("The content is not a PNG, JPEG, GIF or WebP image.")
+    media_type, reader = known
+    try:
+        image: Image.Image = reader(BytesIO(data))
+        width, height = image.size
+        if width * height > _MOST_PIXELS:
+            raise ValueError(f"{width} x {height} is more than {_MOST_PIXELS // 1_000_000} megapixels")
+        image.load()
+        if max(image.size) > _LONGEST_SIDE or len(data) > _MOST_BYTES:
+            image = _shrink(image)
+            media_type, data = _encode(image, lossless=media_type != "image/jpeg")
+    except Exception as error:  # Decoders raise almost anything at a damaged file.
+        raise ToolError(f"The image cannot be read: {error}.") from None
+    before = {"originalWidth": width, "originalHeight": height}
+    return media_type, data, {**before, "displayWidth": image.width, "displayHeight": image.height}
+
+
+def _shrink(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # Sixteen bits of grey, which `convert` would clip to white.
+        image = image.point(lambda level: level / 256)
+    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return image
+
+
+def _encode(image: Image.Image, *, lossless: bool) -> tuple[str, bytes]:
+    if lossless:
+        image.save(png := BytesIO(), "PNG", compress_level=3)
+        if png.tell() <= _MOST_BYTES:
+            return "image/png", png.getvalue()
+    opaque = Image.new("RGB", image.size, "white")
+    opaque.paste(image, mask=image if image.mode == "RGBA" else None)
+    for quality in (85, 60, 30):
+        opaque.save(jpeg := BytesIO(), "JPEG", quality=quality)
+        if jpeg.tell() <= _MOST_BYTES:
+            return "image/jpeg", jpeg.getvalue()
+    raise ValueError("it does not compress to a size that the API accepts")

@@ -1,0 +1,49 @@
+"""Tools whose result for the model follows from their `tool_use_result`, so that a hook can rewrite both at once."""
+
+import os
+from abc import abstractmethod
+from typing import Any
+
+from agentstream.tools.base import Arguments, BuiltinTool, Output, ToolError
+from agentstream.tools.workspace import Workspace
+from agentstream.wire.json import Json
+
+
+class PresentingTool(BuiltinTool[Arguments]):
+    path_field: str | None = None
+    """The argument that names a file or folder, if there is one."""
+
+    @abstractmethod
+    def present(self, detail: Json) -> str | list[Json]:
+        """What the model reads. It may take for granted that `detail` has the right shape."""
+
+    def output(self, detail: Json) -> Output:
+        return Output(self.present(detail), detail)
+
+    def render(self, detail: Any) -> str | list[Json] | None:
+        try:
+            return self.present(detail) if isinstance(detail, dict) else None
+        except (LookupError, TypeError, AttributeError, ValueError, ToolError):
+            return None
+
+    def normalise(self, raw: Json, workspace: Workspace) -> Json:
+        if self.path_field and isinstance(path := raw.get(self.path_field), str) and path:
+            return {**raw, self.path_field: absolute(path, workspace)}
+        return raw
+
+
+def absolute(path: str, workspace: Workspace) -> str:
+    if path == "~" or path.startswith("~/"):
+        path = workspace.config.home + path[1:]
+    return "/" + os.path.normpath(os.path.join(workspace.config.cwd, path)).lstrip("/")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(value: Any) -> list[str]:
+    """A copy of a list in a detail. A string, which would pass for a list of letters, is the wrong shape."""
+    if not isinstance(value, list):
+        raise TypeError("not a list")
+    return value.copy()

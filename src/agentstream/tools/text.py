@@ -1,0 +1,89 @@
+"""Text files as the tools see them: UTF-8 with no byte order mark, whatever was on disk."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from agentstream.runtime.offload import PIECE, pieces
+from agentstream.tools.base import ToolError
+
+
+class Encoding(NamedTuple):
+    mark: bytes
+    codec: str
+
+    @classmethod
+    def of(cls, data: bytes) -> "Encoding":
+        return next(encoding for encoding in _ENCODINGS if data.startswith(encoding.mark))
+
+    def stream(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+        """For showing: what follows the mark, as UTF-8."""
+        return chunks if self.codec == "utf-8" else _recode(chunks, self.codec, "utf-8", "replace")
+
+    def unwrap(self, data: bytes) -> bytes:
+        """For changing: `wrap` gives back the very same bytes. Those that are not valid UTF-8 pass through."""
+        if not self.mark:
+            return data
+        body = pieces(data, len(self.mark))
+        try:
+            return b"".join(body if self.codec == "utf-8" else _recode(body, self.codec, "utf-8", "surrogatepass"))
+        except UnicodeError:
+            raise ToolError(f"The file starts as {self.codec} but is damaged. Use Bash to change it.") from None
+
+    def wrap(self, text: bytes) -> bytes:
+        if not self.mark:
+            return text
+        body = [text] if self.codec == "utf-8" else _recode(pieces(text), "utf-8", self.codec, "surrogatepass")
+        return b"".join([self.mark, *body])
+
+
+_ENCODINGS = (
+    Encoding(codecs.BOM_UTF8, "utf-8"),
+    Encoding(codecs.BOM_UTF16_LE, "utf-16-le"),
+    Encoding(codecs.BOM_UTF16_BE, "utf-16-be"),
+    Encoding(b"", "utf-8"),
+)
+
+
+def _recode(chunks: Iterable[bytes], source: str, target: str, errors: str) -> Iterator[bytes]:
+    return (text.encode(target, errors) for text in codecs.iterdecode(chunks, source, errors))
+
+
+def is_single_byte(text: bytes) -> bool:
+    """Whether it has bytes beyond ASCII, and none of them are UTF-8."""
+    plain = all(piece.isascii() for piece in pieces(text))
+    return not plain and all(part.isascii() for part in codecs.iterdecode(pieces(text), "utf-8", "ignore"))
+
+
+def shown(text: bytes) -> str:
+    return text.decode(errors="replace").replace("\r\n", "\n")
+
+
+def find(text: bytes, needle: bytes, start: int = 0) -> int:
+    """`bytes.find`, letting other threads run on the way."""
+    step = max(len(needle), 1 << 18)
+    for at in range(start, len(text), step):
+        if (found := text.find(needle, at, at + step + len(needle) - 1)) >= 0:
+            return found
+    return -1
+
+
+def common_ends(one: bytes, other: bytes) -> tuple[int, int]:
+    """How many bytes both start with, and how many of the rest both end with."""
+
+    def shared(limit: int, backwards: bool) -> int:
+        def part(text: bytes) -> bytes:
+            start = len(text) - length - step if backwards else length
+            return text[start : start + step]
+
+        length, step = 0, min(limit, PIECE)
+        while step:
+            if length + step <= limit and part(one) == part(other):
+                length += step
+            else:
+                step //= 2
+        return length
+
+    shorter = min(len(one), len(other))
+    head = shared(shorter, backwards=False)
+    return head, shared(shorter - head, backwards=True)
