@@ -1,0 +1,60 @@
+"""What a command does to files."""
+
+import re
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from agentstream.policy.words import Word
+
+
+class Use(Enum):
+    GLANCE = auto()
+    """Sees a name, without having named the file."""
+    LIST = auto()
+    """Sees names and sizes, but no content."""
+    READ = auto()
+    COMPARE = auto()
+    """Reads a file. Given a folder, it would follow the links in it."""
+    MENTION = auto()
+    """An argument that may or may not be a path. It counts as read if there is such a file."""
+    SEARCH = auto()
+    """Reads a file, or all that is below a folder."""
+    HISTORY = auto()
+    """May show earlier versions of what is below a folder."""
+    WRITE = auto()
+    REMOVE = auto()
+    """Changes a file, or all that is below a folder."""
+
+    @property
+    def changes(self) -> bool:
+        return self in (Use.WRITE, Use.REMOVE)
+
+
+class Access(NamedTuple):
+    word: Word
+    use: Use
+    reaches: Callable[[str], bool] | None = None
+    """Which files a search reads, by their paths from its folder. None for all."""
+
+
+class Effects(NamedTuple):
+    accesses: list[Access]
+    complete: bool = True
+    """Whether the command does nothing else."""
+    confined: bool = True
+    """Whether it is a file command, whose paths need approval even under a rule with a wildcard."""
+
+    @property
+    def changes(self) -> bool:
+        return any(access.use.changes for access in self.accesses)
+
+
+def using(use: Use, words: Iterable[Word], reaches: Callable[[str], bool] | None = None) -> list[Access]:
+    return [Access(word, use, reaches) for word in words if word.text != "-"]
+
+
+def mentions(words: list[Word]) -> list[Access]:
+    """The arguments as possible paths, also within `--file=x`, `-fx`, `@x` and `HEAD:x`."""
+    inner = (re.match(r"[^=:@]*[=:@]@?(.+)|-\w(.+)", word.text) for word in words)
+    return using(Use.MENTION, [*words, *(Word(match[1] or match[2]) for match in inner if match)])

@@ -1,0 +1,288 @@
+"""The programs whose effects are known, each with the flags that neither write, run anything nor follow links."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from agentstream.policy.effects import Access, Effects, Use, mentions, using
+from agentstream.policy.flags import Arguments, read_flags
+from agentstream.policy.words import Word
+from agentstream.policy.wrappers import program_name
+
+_HERE = [Word(".")]
+# Elsewhere, what follows the first operand is an operand too: `uniq a -c` would write the file "-c".
+_GNU = sys.platform == "linux"
+
+_GREP = (
+    "# EFGPiyvwxcLloqsbHhnTZzaIUr e:m:A:B:C: --regexp: --max-count: --context: --after-context: --before-context: "
+    "--include: --exclude: --exclude-dir: --binary-files: --color? --colour? --extended-regexp --fixed-strings "
+    "--perl-regexp --ignore-case --invert-match --word-regexp --line-regexp --count --files-with-matches --quiet "
+    "--files-without-match --only-matching --no-messages --with-filename --no-filename --line-number --recursive"
+)
+_RIPGREP = (
+    "FPiSsvwxclnNoqHIUuap0. e:g:t:T:m:A:B:C:M:d:r: --regexp: --glob: --iglob: --type: --type-not: --max-count: "
+    "--context: --after-context: --before-context: --max-columns: --max-depth: --color: --sort: --replace: --files "
+    "--hidden --no-ignore --fixed-strings --ignore-case --smart-case --case-sensitive --invert-match --word-regexp "
+    "--count --count-matches --files-with-matches --files-without-match --line-number --no-line-number --heading "
+    "--no-heading --only-matching --quiet --multiline --pcre2 --json --column --vimgrep --stats --no-filename"
+)
+_SORT = "bdfgiMhnrVsuzcC k:t: --key: --field-separator: --numeric-sort --reverse --unique --stable --version-sort"
+_LS = "1aAbBcCdfFgGhiklmnopqQrRsStuUvxX --all --almost-all --human-readable --recursive --reverse --color? --sort:"
+_DIFF = "abBiNpqsuwyc U: --unified? --brief --color? --side-by-side --ignore-all-space --ignore-case --text"
+_SUMS = ("cksum", "md5sum", "sha1sum", "sha256sum", "sha512sum", "shasum")
+
+# Programs that use all their operands alike. None means that the operands are no paths.
+_UNIFORM: dict[str, tuple[str, Use | None]] = {
+    **dict.fromkeys(("true", "false", "whoami", "nproc", "sleep", "dirname"), ("", None)),
+    **dict.fromkeys(("rev", "tac", *_SUMS), ("", Use.READ)),
+    **dict.fromkeys(("head", "tail"), ("# qv n:c: --lines: --bytes: --quiet", Use.READ)),
+    "basename": ("a s:", None),
+    "cat": ("AbeEnstTuv --number --show-all --squeeze-blank", Use.READ),
+    "cmp": ("bls", Use.READ),
+    "column": ("t s:", Use.READ),
+    "comm": ("123", Use.READ),
+    "cut": ("s b:c:d:f: --delimiter: --fields: --characters: --complement", Use.READ),
+    "df": ("hHikPT", Use.LIST),
+    "du": ("achkmsx d: --max-depth: --summarize --human-readable --apparent-size", Use.LIST),
+    "file": ("bi --brief --mime --mime-type", Use.READ),
+    "id": ("ugGnr", None),
+    "ls": (_LS + " --group-directories-first --time-style:", Use.LIST),
+    "mkdir": ("pv --parents --verbose", Use.WRITE),
+    "nl": ("b:n:s:v:w:", Use.READ),
+    "od": ("bcdovx A:j:N:t:", Use.READ),
+    "paste": ("s d:", Use.READ),
+    "pwd": ("LP", None),
+    "readlink": ("efmn", Use.LIST),
+    "realpath": ("ems", Use.LIST),
+    "rm": ("dfrRv --force --recursive --verbose", Use.REMOVE),
+    "rmdir": ("v", Use.WRITE),
+    "seq": ("w s:", None),
+    "sort": (_SORT, Use.READ),
+    "stat": ("c: --format: --printf:", Use.LIST),
+    "touch": ("acm", Use.WRITE),
+    "tr": ("cCds", None),
+    "tree": ("adfFhips L:I:P: --dirsfirst --noreport --gitignore", Use.LIST),
+    "uname": ("amnprsvo", None),
+    "wc": ("clLmw --bytes --chars --lines --words", Use.READ),
+    "which": ("a", None),
+}
+# Programs that change what their arguments name, for calls that the tables do not cover.
+_CHANGING = {
+    **dict.fromkeys(("touch", "mkdir", "rmdir", "tee", "truncate", "unlink", "shred", "chmod", "chown"), Use.WRITE),
+    **dict.fromkeys(("rm", "mv"), Use.REMOVE),
+}
+_COPYING = {"cp", "mv", "ln", "install"}
+
+_FIND_SWITCHES = "( ) ! -a -and -o -or -not -print -print0 -ls -prune -quit -empty -depth -xdev -readable -executable"
+_FIND_TESTS = (
+    "-name -iname -path -ipath -wholename -regex -iregex -regextype -type -size -perm -user -group -links "
+    "-maxdepth -mindepth -mtime -mmin -ctime -cmin -atime -amin -newermt -printf"
+)
+
+
+def _sed_grammar() -> str:
+    """Addresses with p, d, q, = or a substitution. Never w, r, e or any flag of the kind."""
+
+    def regex(end: str) -> str:
+        # Versions of sed differ over a delimiter or backslash in brackets, so there must be none.
+        return rf"(?:[^\\\[\n{end}]|\\[^\nc]|\[\^?+(?:[^\]\[\\\n{end}]|\[:[a-z]+:\])++\])*+"
+
+    address = rf"(?:[0-9]+(?:~[0-9]+)?|\$|/{regex('/')}/)"
+    replace = "|".join(rf"s[{end}]{regex(end)}[{end}](?:[^\\\n{end}]|\\[^\n])*+[{end}][gpiI0-9]*" for end in "/|#,")
+    command = rf" *+(?:{address}(?:,(?:{address}|\+[0-9]+))? *+!?)?(?:[pdq=]|{replace}) *+"
+    return rf"(?:{command}(?:[;\n]|\Z))++"
+
+
+def effects_of(words: list[Word], *, piped: bool) -> Effects:
+    """What a simple command does. `piped` says that its input comes from another command."""
+    name, arguments = program_name(words[0]), words[1:]
+    accesses = None
+    if name in _UNIFORM:
+        accesses = _uniform(name, arguments)
+    elif name in ("grep", "egrep", "fgrep", "rg"):
+        accesses = _search(name, arguments, piped)
+    elif name in _SPECIAL:
+        accesses = _SPECIAL[name](arguments)
+    if accesses is None:
+        return _guess(name, arguments)
+    # A path to a program may lead to any program.
+    return Effects(accesses, complete=words[0].text == name and not (name == "sed" and _edits_in_place(arguments)))
+
+
+def _guess(name: str, arguments: list[Word]) -> Effects:
+    """What can still be told about a command that is not understood."""
+    accesses = mentions(arguments)
+    operands = [word for word in arguments if not word.text.startswith("-")]
+    if name in _CHANGING:
+        accesses += using(_CHANGING[name], operands)
+    if name in _COPYING:
+        accesses += _copies(operands) + (using(Use.SEARCH, operands[:-1]) if name != "ln" else [])
+    if name == "sed" and _edits_in_place(arguments):
+        accesses += using(Use.WRITE, operands[1:])
+    if name.endswith("grep") and any(re.match(r"-\w*[rR]|--(deref|recurs)", word.text) for word in arguments):
+        accesses += using(Use.SEARCH, operands[1:] or _HERE)
+    if name == "find" and any(word.text == "-delete" for word in arguments):
+        accesses += using(Use.WRITE, operands[:1])
+    if output := {"dd": r"of=(.*)", "sort": r"(?:-[a-z]*o|--output=?)(.*)"}.get(name):
+        for word, following in zip(arguments, [*arguments[1:], Word("-")], strict=False):
+            if match := re.match(output, word.text):
+                accesses += using(Use.WRITE, [Word(match[1]) if match[1] else following])
+    known = name in _UNIFORM or name in _SPECIAL or name in _CHANGING or name in _COPYING or name in ("grep", "rg")
+    return Effects(accesses, complete=False, confined=known and name != "command")
+
+
+def _copies(operands: list[Word]) -> list[Access]:
+    """The last operand is written, or else a file in it for each of the others."""
+    if len(operands) < 2:
+        return []
+    *sources, target = operands
+    names = (os.path.basename(word.text.rstrip("/")) for word in sources if word.literal)
+    inside = [Word(f"{target.text}/{name}", None, target.from_home) for name in names if name not in (".", "..")]
+    return using(Use.WRITE, [target, *inside])
+
+
+def _uniform(name: str, arguments: list[Word]) -> list[Access] | None:
+    spec, use = _UNIFORM[name]
+    if (given := read_flags(arguments, spec, anywhere=_GNU)) is None:
+        return None
+    if use is None:
+        return _text(given.operands)
+    return using(use, given.operands or (_HERE if use is Use.LIST else []))
+
+
+def _text(arguments: list[Word]) -> list[Access]:
+    return using(Use.LIST, (word for word in arguments if word.glob))
+
+
+def _split_script(given: Arguments, flags: str) -> tuple[list[str], list[Word]] | None:
+    """The patterns or scripts, which come from flags or else from the first operand, and the files."""
+    scripts = [script for flag in flags.split() for script in given.flags.get(flag, ())]
+    if scripts:
+        return scripts, given.operands
+    return ([given.operands[0].text], given.operands[1:]) if given.operands and given.operands[0].literal else None
+
+
+def _search(name: str, arguments: list[Word], piped: bool) -> list[Access] | None:
+    if (given := read_flags(arguments, _RIPGREP if name == "rg" else _GREP)) is None:
+        return None
+    if given.has("--files"):
+        return using(Use.LIST, given.operands or _HERE)
+    if (split := _split_script(given, "-e --regexp")) is None:
+        return None
+    if name == "rg":
+        # A glob or a type brings hidden files back in.
+        skips_hidden = not given.has("-u -. --hidden --no-ignore -g --glob --iglob -t --type")
+        return using(Use.SEARCH, split[1] or ([] if piped else _HERE), _is_visible if skips_hidden else None)
+    if not given.has("-r --recursive"):
+        return using(Use.READ, split[1])
+    included = given.flags.get("--include", [])
+    if not included or given.has("--exclude") or not all(re.fullmatch(r"[\w.*-]+", glob) for glob in included):
+        return using(Use.SEARCH, split[1] or _HERE)
+    return using(Use.SEARCH, split[1] or _HERE, lambda path: any(fnmatchcase(path, f"*{glob}") for glob in included))
+
+
+def _is_visible(path: str) -> bool:
+    return "/." not in f"/{path}"
+
+
+def _edits_in_place(arguments: list[Word]) -> bool:
+    return any(re.match(r"-[nErszu]*[iI]|--i", word.text) for word in arguments)
+
+
+def _sed(arguments: list[Word]) -> list[Access] | None:
+    given = read_flags(arguments, "nErszu i? e: --quiet --regexp-extended --expression: --in-place?", anywhere=_GNU)
+    if given is None or (split := _split_script(given, "-e --expression")) is None:
+        return None
+    if given.has("-i --in-place"):
+        return using(Use.WRITE, split[1])
+    return using(Use.READ, split[1]) if all(re.fullmatch(_sed_grammar(), script) for script in split[0]) else None
+
+
+def _jq(arguments: list[Word]) -> list[Access] | None:
+    given = read_flags(arguments, "acCejMnrRsS --raw-output --compact-output --slurp --sort-keys --tab")
+    if given is None or (split := _split_script(given, "")) is None:
+        return None
+    # These read the environment or other files.
+    return (
+        None
+        if re.search(r"(?<![.\w])(env|ENV|import|include|modulemeta)\b|\.\.env", split[0][0])
+        else using(Use.READ, split[1])
+    )
+
+
+def _find(arguments: list[Word]) -> list[Access] | None:
+    count = next((n for n, word in enumerate(arguments) if word.text.startswith(("-", "(", "!"))), len(arguments))
+    roots, expression = arguments[:count] or _HERE, iter(arguments[count:])
+    for word in expression:
+        if word.text in _FIND_TESTS.split():
+            word = next(expression, word)
+        elif word.text not in _FIND_SWITCHES.split():
+            return None
+        if not word.literal:
+            return None
+    return using(Use.LIST, roots)
+
+
+def _uniq(arguments: list[Word]) -> list[Access] | None:
+    # A second operand is the output, and a glob may supply one.
+    given = read_flags(arguments, "cdiu f:s: --count --repeated --unique", anywhere=False)
+    if given is None or len(given.operands) > 1 or any(word.glob for word in given.operands):
+        return None
+    return using(Use.READ, given.operands)
+
+
+def _diff(arguments: list[Word]) -> list[Access] | None:
+    if (given := read_flags(arguments, _DIFF, anywhere=_GNU)) is None:
+        return None
+    return using(Use.COMPARE, given.operands)
+
+
+def _date(arguments: list[Word]) -> list[Access] | None:
+    # Any operand but a format sets the clock.
+    given = read_flags(arguments, "uR I? --utc --date: --iso-8601? --rfc-3339:" + " d:" * _GNU, anywhere=_GNU)
+    return [] if given and all(word.literal and word.text.startswith("+") for word in given.operands) else None
+
+
+def _printf(arguments: list[Word]) -> list[Access] | None:
+    # -v and %n assign to variables, such as PATH.
+    if (
+        not arguments
+        or not arguments[0].literal
+        or not re.fullmatch(r"(?!-)(?:[^%]|%[-0-9.]*[sdfx%])*+", arguments[0].text)
+    ):
+        return None
+    return _text(arguments)
+
+
+def _cp(arguments: list[Word]) -> list[Access] | None:
+    given = read_flags(arguments, "fnpv", anywhere=_GNU)
+    if (
+        given is None
+        or len(given.operands) < 2
+        or not all(word.literal and word.text != "-" for word in given.operands)
+    ):
+        return None
+    return using(Use.READ, given.operands[:-1]) + _copies(given.operands)
+
+
+def _cd(arguments: list[Word]) -> list[Access] | None:
+    if len(arguments) != 1 or not arguments[0].literal or arguments[0].text.startswith("-"):
+        return None
+    return using(Use.LIST, arguments)
+
+
+_SPECIAL: dict[str, Callable[[list[Word]], list[Access] | None]] = {
+    "cd": _cd,
+    "command": lambda arguments: _text(arguments) if arguments and arguments[0].text == "-v" else None,
+    "cp": _cp,
+    "date": _date,
+    "diff": _diff,
+    "echo": _text,
+    "find": _find,
+    "jq": _jq,
+    "printf": _printf,
+    "sed": _sed,
+    "uniq": _uniq,
+}
