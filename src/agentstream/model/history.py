@@ -80,10 +80,6 @@ class History:
             self._results, self._others = [], []
         return self.messages
 
-    def size(self, start: int = 0) -> int:
-        """The bytes in the messages from `start` on, with the one being gathered."""
-        return sum(map(len, self.messages[start:] + self._results + self._others))
-
     def decoded(self, start: int = 0, stop: int | None = None) -> list[Json]:
         return [decode(message) for message in self.seal()[start:stop]]
 

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+import anyio
+
 from agentstream.runtime.tasks import Signal
 from agentstream.wire.json import Json
 
@@ -63,3 +65,6 @@ class Outbox:
         """Wait until the reader wants more."""
         if len(self.frames) >= self._slack and (self.frames or not self._readers):
             await self._wanted.wait()
+        if self._closed:
+            # The run is being cancelled, and that may take a moment to reach this task.
+            await anyio.sleep_forever()

@@ -34,7 +34,9 @@ class Output:
     """The message's `tool_use_result`, and a hook's `tool_response`."""
     is_error: bool | None = None
     notes: list[str] = field(default_factory=list)
-    """Text for the model that follows the results of this reply, such as a skill's body."""
+    """Text for the model that follows the results of this reply, such as a folder's CLAUDE.md."""
+    message: str | None = None
+    """Like a note, but shown in the stream as a user message."""
 
 
 class Tool(ABC, Generic[Arguments]):

@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from agentstream.config.resolved import Config
+from agentstream.config.resolved import Config, Prompt
 from agentstream.policy.permissions import Permissions
 from agentstream.runtime.children import Children
+from agentstream.types import PermissionMode
 from agentstream.wire.json import Json
 
 
@@ -44,8 +45,13 @@ class Services(Protocol):
     async def delegate(self, call: "Call", request: Json) -> tuple[str, Json]:
         """Run or start a subagent. Returns text for the model, and the detail."""
 
-    async def consult(self, prompt: str, server_tool: Json) -> list[Json]:
-        """Make a request outside the conversation, with one server tool. Returns the reply's blocks."""
+    async def search_web(self, prompt: str, limits: Json) -> list[Json]:
+        """Make a request outside the conversation, with the API's search tool. Returns the reply's blocks."""
+
+    async def expand(self, prompt: Prompt, arguments: str) -> str:
+        """The text of a skill or command, ready for the model. Its `allowed-tools` hold for the rest of the turn."""
+
+    def set_mode(self, mode: PermissionMode) -> None: ...
 
 
 @dataclass(slots=True)

@@ -38,6 +38,12 @@ def clean(value: T) -> T:
     return value
 
 
+def copied(value: T) -> T:
+    """A deep copy, for JSON that is shared with code that might change it."""
+    copy: T = decode_strict(encode(value))
+    return copy
+
+
 def text_block(text: str) -> Json:
     return {"type": "text", "text": text}
 

@@ -1,0 +1,89 @@
+"""The `Host` of the library: the caller's own functions."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from agentstream.mcp.hosted import HostedServers
+from agentstream.runtime.tasks import Task
+from agentstream.types import (
+    ClaudeAgentOptions,
+    HookCallback,
+    PermissionResultAllow,
+    PermissionResultDeny,
+    PermissionUpdate,
+    ToolPermissionContext,
+)
+from agentstream.wire.json import Json, clean, copied
+
+# Python's keywords cannot be the keys of a TypedDict class.
+_KEYWORDS = {"continue_": "continue", "async_": "async"}
+_CONTEXT_FIELDS = ("tool_use_id", "agent_id", "blocked_path", "decision_reason", "title", "display_name", "description")
+
+
+class CallbackHost:
+    """Each callback gets a task of its own, so that its `finally` can await, and a copy of its input."""
+
+    def __init__(self, options: ClaudeAgentOptions) -> None:
+        self._can_use_tool = options.can_use_tool
+        self.can_ask = options.can_use_tool is not None
+        self._servers = HostedServers(options.mcp_servers)
+        self._callbacks: dict[str, tuple[HookCallback, bool]] = {}
+        self.hooks: dict[str, list[Json]] = {}
+        for event, matchers in (options.hooks or {}).items():
+            for matcher in matchers:
+                ids = [f"hook_{len(self._callbacks) + n}" for n in range(len(matcher.hooks))]
+                for callback_id, hook in zip(ids, matcher.hooks, strict=True):
+                    self._callbacks[callback_id] = hook, matcher.on_failure == "block"
+                optional = {"timeout": matcher.timeout, "onFailure": matcher.on_failure}
+                self.hooks.setdefault(event, []).append(
+                    {"matcher": matcher.matcher, "hookCallbackIds": ids}
+                    | {key: value for key, value in optional.items() if value is not None}
+                )
+
+    async def can_use_tool(self, request: Json) -> Json:
+        if self._can_use_tool is None:
+            raise LookupError("there is no can_use_tool callback")
+        context = ToolPermissionContext(
+            suggestions=list(map(PermissionUpdate.from_dict, request.get("permission_suggestions") or ())),
+            auto_mode_unchecked=bool(request.get("auto_mode_unchecked")),
+            **{key: request.get(key) for key in _CONTEXT_FIELDS},
+        )
+        tool_input = copied(request["input"])
+        result = await _call(self._can_use_tool, request["tool_name"], tool_input, context)
+        if isinstance(result, PermissionResultDeny):
+            return clean({"behavior": "deny", "message": result.message, "interrupt": result.interrupt})
+        if not isinstance(result, PermissionResultAllow):
+            raise TypeError(
+                f"can_use_tool must return PermissionResultAllow or PermissionResultDeny, not {result!r:.60}"
+            )
+        response = {
+            "behavior": "allow",
+            "updatedInput": tool_input if result.updated_input is None else result.updated_input,
+        }
+        if result.updated_permissions:
+            response["updatedPermissions"] = [update.to_dict() for update in result.updated_permissions]
+        return copied(clean(response))
+
+    async def hook_callback(self, callback_id: str, hook_input: Json, tool_use_id: str | None) -> Json:
+        callback, must_answer = self._callbacks[callback_id]
+        output = await _call(callback, copied(hook_input), tool_use_id, {"signal": None})
+        if output is None and not must_answer:
+            return {}
+        if not isinstance(output, dict):
+            raise TypeError(f"a hook must return a dict, not {output!r:.60}")
+        return copied(clean({_KEYWORDS.get(key, key): value for key, value in output.items()}))
+
+    async def mcp_message(self, server_name: str, message: Json) -> Json:
+        return await self._servers.handle(server_name, message)
+
+    def close(self) -> None:
+        self._servers.close()
+
+
+async def _call(callback: Callable[..., Any], *arguments: Any) -> Any:
+    async def run() -> Any:
+        result = callback(*arguments)
+        return await result if inspect.isawaitable(result) else result
+
+    return await Task(run).result()

@@ -1,0 +1,93 @@
+"""A backend together with the caller's side of it: what `query()` and the client have in common."""
+
+import warnings
+from collections.abc import AsyncIterable
+
+from agentstream.backends.base import Backend
+from agentstream.backends.callbacks import CallbackHost
+from agentstream.backends.transport import Transport
+from agentstream.errors import ConfigurationError
+from agentstream.runtime.outbox import Outbox
+from agentstream.runtime.tasks import Task, call_in_loop, running_loop
+from agentstream.types import CanUseToolShadowedWarning, ClaudeAgentOptions
+from agentstream.wire.json import Json
+from agentstream.wire.prompts import prompt_frame
+
+
+class Connection:
+    """It never refers to its reader, so a reader that is dropped can abort it from a finalizer."""
+
+    def __init__(self, options: ClaudeAgentOptions, transport: Transport | None, slack: int) -> None:
+        _check_permission_callback(options)
+        self.loop = running_loop()
+        self.outbox = Outbox(slack)
+        self._host = CallbackHost(options)
+        self._feeder: Task[None] | None = None
+        self.backend: Backend
+        if transport is None and options.cli_path is None:
+            from agentstream.backends.local import LocalBackend
+
+            self.backend = LocalBackend(options, self._host, self.outbox)
+        else:
+            from agentstream.backends.remote import RemoteBackend
+
+            self.backend = RemoteBackend(options, self._host, self.outbox, transport)
+
+    async def start(self, prompt: str | AsyncIterable[Json] | None, *, last: bool) -> None:
+        """Start the backend and begin to feed it. With `last`, the input ends with this prompt."""
+        if not isinstance(prompt, str | AsyncIterable) and (last or prompt is not None):
+            raise TypeError(f"prompt must be a string or an async iterable of messages, not {type(prompt).__name__}")
+        await self.backend.start()
+        if isinstance(prompt, str):
+            await self.backend.send(prompt_frame(prompt))
+            if last:
+                await self.backend.end_input()
+        elif prompt is not None:
+            self._feeder = Task(self._feed, prompt, last)
+
+    async def _feed(self, prompts: AsyncIterable[Json], last: bool) -> None:
+        try:
+            async for frame in prompts:
+                await self.backend.send(frame)
+            if last:
+                await self.backend.end_input()
+        except Exception as error:
+            self.outbox.close(error)
+            self.backend.abort()
+
+    def is_here(self) -> bool:
+        """Whether the calling task is in the loop that the run lives in."""
+        return running_loop() is self.loop
+
+    async def close(self) -> None:
+        try:
+            await self.backend.close()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        self.outbox.close()
+        if self._feeder is not None:
+            self._feeder.cancel()
+        self.backend.abort()
+        self._host.close()
+
+    def abort_from_anywhere(self) -> None:
+        """The garbage collector may run in any thread."""
+        call_in_loop(self.loop, self.abort)
+
+
+def _check_permission_callback(options: ClaudeAgentOptions) -> None:
+    if options.can_use_tool is None:
+        return
+    if options.permission_prompt_tool_name:
+        raise ConfigurationError("Set can_use_tool or permission_prompt_tool_name, not both.")
+    whole_tools = [rule for rule in options.allowed_tools if "(" not in rule or rule.endswith(("(*)", "()"))]
+    if options.permission_mode == "bypassPermissions":
+        problem = "most calls, since permission_mode is bypassPermissions"
+    elif whole_tools:
+        problem = f"{', '.join(whole_tools)}, which allowed_tools approves outright"
+    else:
+        return
+    message = f"can_use_tool will not be asked about {problem}. A PreToolUse hook sees every call."
+    warnings.warn(message, CanUseToolShadowedWarning, stacklevel=4)

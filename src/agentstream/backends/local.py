@@ -1,0 +1,77 @@
+"""The engine, in this process."""
+
+from agentstream.config.load import load_config
+from agentstream.engine.driver import Driver
+from agentstream.engine.main_agent import MainAgent
+from agentstream.engine.session import Session
+from agentstream.errors import CLIConnectionError
+from agentstream.runtime.outbox import Outbox
+from agentstream.runtime.tasks import Task
+from agentstream.types import ClaudeAgentOptions
+from agentstream.wire.host import Host
+from agentstream.wire.json import Json
+from agentstream.wire.prompts import checked_prompt
+
+
+class LocalBackend:
+    """A `Backend`. After `start()`, one detached task runs the session and owns its cancel scopes."""
+
+    def __init__(self, options: ClaudeAgentOptions, host: Host, outbox: Outbox) -> None:
+        self.outbox = outbox
+        self._options = options
+        self._host = host
+        self._session: Session | None = None
+        self._task: Task[None] | None = None
+        self._driver: Driver
+
+    async def start(self) -> None:
+        self._session = session = Session(await load_config(self._options), self._host, self.outbox)
+        self._driver = Driver(await MainAgent.open(session))
+        if self.outbox.closed:
+            session.close()
+            raise CLIConnectionError("The run was closed while it was starting.")
+        self._task = Task(self._run, session)
+
+    async def _run(self, session: Session) -> None:
+        error = None
+        try:
+            await self._driver.run()
+            session.close()
+            await session.children.wait_closed()
+        except Exception as caught:
+            error = caught
+        finally:
+            session.close()
+            self.outbox.close(error)
+
+    async def send(self, frame: Json) -> None:
+        if self.outbox.closed:
+            raise CLIConnectionError("The session has ended.")
+        if prompt := checked_prompt(frame):
+            self._driver.submit(prompt)
+
+    async def end_input(self) -> None:
+        self._driver.end_input()
+
+    async def control(self, request: Json) -> Json:
+        from agentstream.engine.controls import answer_control
+
+        return await answer_control(self._driver, request)
+
+    async def idle(self) -> bool:
+        return not self._driver.owes_a_result()
+
+    async def close(self) -> None:
+        try:
+            if self._task is not None:
+                self._driver.stop()
+                await self._task.wait()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        self.outbox.close()
+        if self._task is not None:
+            self._task.cancel()
+        if self._session is not None:
+            self._session.close()

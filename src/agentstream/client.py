@@ -1,0 +1,160 @@
+"""`ClaudeSDKClient`: a session of many turns that a program can steer."""
+
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import TYPE_CHECKING, Any, Self
+
+from agentstream.backends.transport import Transport
+from agentstream.errors import CLIConnectionError
+from agentstream.types import (
+    ClaudeAgentOptions,
+    ContextUsageResponse,
+    McpStatusResponse,
+    Message,
+    PermissionMode,
+    ResultMessage,
+    SDKControlSetPermissionModeResponse,
+)
+from agentstream.wire.parse import parse_message
+from agentstream.wire.prompts import prompt_frame
+
+if TYPE_CHECKING:
+    from agentstream.backends.connection import Connection
+
+UNREAD_LIMIT = 100
+
+
+class ClaudeSDKClient:
+    """Connect, send prompts with `query()`, and read with `receive_response()`.
+
+    Any task of one event loop may use it. The agent works ahead of the reader by up to 100 messages, and then
+    waits. An error result raises nothing: the next prompt is taken as usual.
+    """
+
+    def __init__(self, options: ClaudeAgentOptions | None = None, transport: Transport | None = None) -> None:
+        self.options = options or ClaudeAgentOptions()
+        self._transport = transport
+        self._connection: Connection | None = None
+        self._finalizer: weakref.finalize[[], ClaudeSDKClient] | None = None
+
+    async def connect(self, prompt: str | AsyncIterable[dict[str, Any]] | None = None) -> None:
+        """Start the session, with the options as they are now, and send `prompt` if there is one."""
+        from agentstream.backends.connection import Connection
+
+        await self._disconnect()
+        connection = Connection(self.options, self._transport, UNREAD_LIMIT)
+        try:
+            await connection.start(prompt, last=False)
+        except BaseException:
+            connection.abort()
+            raise
+        self._connection = connection
+        self._finalizer = weakref.finalize(self, connection.abort_from_anywhere)
+
+    async def query(self, prompt: str | AsyncIterable[dict[str, Any]], session_id: str = "default") -> None:
+        """Send a prompt. During a turn, it joins that turn at its next request or else begins the next."""
+        backend = self._connected().backend
+        if isinstance(prompt, str):
+            await backend.send(prompt_frame(prompt, session_id))
+        else:
+            async for frame in prompt:
+                await backend.send({"session_id": session_id, **frame})
+
+    async def receive_messages(self) -> AsyncIterator[Message]:
+        """Yield every message until `disconnect()`. Leaving the loop loses nothing and stops nothing."""
+        outbox = self._connected().outbox
+        while (frame := await outbox.get()) is not None:
+            if (message := parse_message(frame)) is not None:
+                yield message
+
+    async def receive_response(self) -> AsyncIterator[Message]:
+        """Yield messages up to the next result, or with `wait_for_background_agents` up to the last that is owed."""
+        messages = self.receive_messages()
+        try:
+            async for message in messages:
+                done = isinstance(message, ResultMessage)
+                yield message
+                if done and (self._connection is None or await self._is_answered(self._connection)):
+                    return
+        finally:
+            # Closed here, it leaves the event loop no finalizer to run. A tracer's wrapper may have no `aclose`.
+            if close := getattr(messages, "aclose", None):
+                await close()
+
+    async def interrupt(self) -> None:
+        """End the current turn, which still gets its result. Background tasks go on."""
+        await self._control("interrupt")
+
+    async def set_permission_mode(self, mode: PermissionMode) -> SDKControlSetPermissionModeResponse | None:
+        """Change the mode, from the next tool call on."""
+        response: SDKControlSetPermissionModeResponse | None = await self._control("set_permission_mode", mode=mode)
+        return response or None
+
+    async def set_model(self, model: str | None = None) -> None:
+        """Change the model, from the next request on. None is the default model."""
+        await self._control("set_model", model=model)
+
+    async def rewind_files(self, user_message_id: str) -> None:
+        """Undo what the file tools have changed since that prompt. Needs `enable_file_checkpointing`."""
+        await self._control("rewind_files", user_message_id=user_message_id)
+
+    async def reconnect_mcp_server(self, server_name: str) -> None:
+        await self._control("mcp_reconnect", serverName=server_name)
+
+    async def toggle_mcp_server(self, server_name: str, enabled: bool) -> None:
+        await self._control("mcp_toggle", serverName=server_name, enabled=enabled)
+
+    async def stop_task(self, task_id: str) -> None:
+        """Stop a subagent or a background command. An unknown id is not an error."""
+        await self._control("stop_task", task_id=task_id)
+
+    async def get_mcp_status(self) -> McpStatusResponse:
+        status: McpStatusResponse = await self._control("mcp_status")
+        return status
+
+    async def get_context_usage(self) -> ContextUsageResponse:
+        usage: ContextUsageResponse = await self._control("get_context_usage")
+        return usage
+
+    async def get_server_info(self) -> dict[str, Any] | None:
+        """The commands, agents and models that are on offer."""
+        info: dict[str, Any] = await self._control("initialize")
+        return info
+
+    async def disconnect(self) -> None:
+        """Stop whatever is running and end the session. Safe to call twice."""
+        await self._disconnect()
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> bool:
+        await self.disconnect()
+        return False
+
+    async def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is None or self._finalizer is None:
+            return
+        try:
+            if connection.is_here():
+                await connection.close()
+        finally:
+            self._finalizer()
+
+    async def _is_answered(self, connection: "Connection") -> bool:
+        return not self.options.wait_for_background_agents or await connection.backend.idle()
+
+    async def _control(self, subtype: str, **fields: object) -> Any:
+        return await self._connected().backend.control({"subtype": subtype, **fields})
+
+    def _connected(self) -> "Connection":
+        if self._connection is None:
+            raise CLIConnectionError("Not connected. Call connect() first, or use `async with`.")
+        if not self._connection.is_here():
+            raise CLIConnectionError(
+                "This client was connected in another event loop, and its session lives there. "
+                "Use it from that loop, or connect again here with `resume`."
+            )
+        return self._connection

@@ -1,0 +1,151 @@
+"""One agent, main or sub: its state, and how what it does reaches the stream and the transcript."""
+
+import hashlib
+import os
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agentstream.config.memory import NestedMemory
+from agentstream.engine.conversation import Conversation
+from agentstream.engine.ledger import no_usage
+from agentstream.engine.restore import SYNTHETIC_MODEL
+from agentstream.engine.session import Session
+from agentstream.engine.turn import Turn
+from agentstream.model.exchange import Prefix, Reply
+from agentstream.model.history import tool_result
+from agentstream.sessions.transcript import Transcript
+from agentstream.tools.base import Output, Tool
+from agentstream.tools.registry import BUILT_IN
+from agentstream.tools.workspace import Workspace
+from agentstream.types import PermissionMode
+from agentstream.wire.ids import new_id, timestamp
+from agentstream.wire.json import Json, encode, text_block, text_of
+
+if TYPE_CHECKING:
+    from agentstream.engine.tasks import Job
+
+
+class Role(NamedTuple):
+    """What makes an agent a subagent."""
+
+    job: "Job"
+    type: str
+    depth: int
+    mode: PermissionMode | None
+
+
+class Agent:
+    def __init__(self, session: Session, transcript: Transcript, model: str, role: Role | None = None) -> None:
+        config = session.config
+        self.session = session
+        self.role = role
+        self.model = model
+        self.effort: str | int | None = session.options.effort
+        self.max_turns = session.options.max_turns
+        self.conversation = Conversation(transcript)
+        self.tools: dict[str, Tool[Any]] = {}
+        self.turn = Turn()
+        self.inbox: list[Json] = []
+        """User frames that wait for the next request: prompts, and the reports of background tasks."""
+        self.nested_memory = NestedMemory(config)
+        self.parent_tool_use_id = role and role.job.tool_use_id
+        self.shows_text = role is None or session.options.forward_subagent_text
+        folder = session.transcript.folder
+        output_dir = folder and os.path.join(folder, "tool-results")
+        self.workspace = Workspace(
+            config, session.permissions, session.children, config.cwd, output_dir, session.tool_state
+        )
+
+    @property
+    def id(self) -> str | None:
+        return self.role and self.role.job.id
+
+    @property
+    def mode(self) -> PermissionMode:
+        """A subagent may have a mode of its own, but plan mode holds for all."""
+        shared = self.session.permissions.mode
+        return self.role.mode if self.role and self.role.mode and shared != "plan" else shared
+
+    def equip(self, tools: list[Tool[Any]], preset: str, instructions: str) -> None:
+        """Set the tools and the system prompt, which is our `preset` followed by the caller's `instructions`.
+
+        The prefix stays as it is unless the caller's part has changed. Our own wording is left out of the
+        comparison, so that a session resumed by a later release keeps its cache and its thinking.
+        """
+        self.tools = {tool.name: tool for tool in tools}
+        chosen = [b"preset" if preset else b"", instructions.encode()]
+        chosen += [tool.name.encode() if tool.name in BUILT_IN else tool.definition for tool in tools]
+        key = hashlib.sha256(b"\0".join(chosen)).hexdigest()[:32]
+        prefix = Prefix(tuple(filter(str.strip, (preset, instructions))), tuple(tool.definition for tool in tools))
+        conversation = self.conversation
+        if key != conversation.prefix_key or (not self.session.config.reuse_prefix and prefix != conversation.prefix):
+            conversation.set_prefix(prefix, key)
+
+    def emit(self, frame: Json) -> None:
+        frame["parent_tool_use_id"] = self.parent_tool_use_id
+        frame["timestamp"] = timestamp()
+        self.turn.announce(frame)
+        self.session.emit(frame)
+
+    def emit_user(self, content: str | list[Json], uuid: str, **fields: object) -> None:
+        self.emit({"type": "user", "uuid": uuid, "message": {"role": "user", "content": content}, **fields})
+
+    def record(self, reply: Reply, **fields: object) -> None:
+        """Add a reply to the conversation, and emit a frame for each of its blocks."""
+        message = _message(reply.id, reply.model, reply.content, reply.stop_reason, reply.usage)
+        message["stop_sequence"] = reply.stop_sequence
+        uuids = [new_id() for _ in reply.content]
+        self.conversation.add_reply(message, uuids, requestId=reply.request_id)
+        self.turn.text, self.turn.stop_reason = text_of(reply.content), reply.stop_reason
+        for block, uuid in zip(reply.content, uuids, strict=True):
+            if self.shows_text or block["type"] == "tool_use":
+                one = {**message, "content": [block]}
+                self.emit({"type": "assistant", "uuid": uuid, "message": one, "request_id": reply.request_id, **fields})
+
+    def say(self, text: str, **fields: object) -> None:
+        """Emit the engine's own words as an assistant message. The model never sees them."""
+        message = _message(f"msg_{new_id()}", SYNTHETIC_MODEL, [text_block(text)], "stop_sequence", no_usage())
+        frame = {"type": "assistant", "uuid": new_id(), "message": message, **fields}
+        self.conversation.transcript.add({**frame, "isApiErrorMessage": "error" in fields})
+        if self.shows_text:
+            self.emit(frame)
+
+    def answer(self, tool_use_id: str, output: Output) -> None:
+        """Give a call its result."""
+        content, uuid = [tool_result(tool_use_id, output.content, output.is_error)], new_id()
+        self.conversation.add_user(content, uuid, toolUseResult=output.detail)
+        self.emit_user(content, uuid, tool_use_result=None if self.role else output.detail)
+        self.turn.num_turns += 1
+        for note in output.notes:
+            self.conversation.tell(note)
+
+    def abandon_calls(self, reason: str) -> None:
+        """Answer each call that has no result with an error."""
+        for tool_use_id in list(self.conversation.history.unanswered):
+            self.answer(tool_use_id, error_output(reason))
+
+    def nudge(self, text: str) -> None:
+        """Say something to the model in the user's place."""
+        content, uuid = [text_block(text)], new_id()
+        self.conversation.add_user(content, uuid, isMeta=True)
+        self.emit_user(content, uuid, isSynthetic=True)
+        self.turn.num_turns += 1
+
+    def answer_with(self, value: Any) -> None:
+        self.turn.structured_output, self.turn.text = value, encode(value).decode()
+
+
+def error_output(text: str) -> Output:
+    return Output(text, f"Error: {text}", True)
+
+
+def _message(message_id: str, model: str, content: list[Json], stop_reason: str | None, usage: Json) -> Json:
+    return {
+        "id": message_id,
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": content,
+        "stop_reason": stop_reason,
+        "stop_sequence": None,
+        "usage": usage,
+    }

@@ -1,0 +1,121 @@
+"""Prompts on their way into the conversation: hooks, commands from files, and `@path`."""
+
+import os
+import re
+
+from agentstream.engine.agent import Agent
+from agentstream.engine.approval import judge
+from agentstream.engine.services import AgentServices
+from agentstream.policy.decide import Verdict
+from agentstream.tools.base import ToolError
+from agentstream.tools.read import READ
+from agentstream.tools.skill import with_folder
+from agentstream.tools.workspace import Call
+from agentstream.wire.ids import new_id
+from agentstream.wire.json import Json, as_blocks, text_block, text_of
+
+MAX_MENTIONS = 20
+LOCAL_COMMANDS = {
+    "clear": "Start a new session with an empty conversation",
+    "compact": "Replace the conversation with a summary, optionally saying what to keep",
+    "context": "Show what the context window is filled with",
+}
+
+_COMMAND = re.compile(r"/(\S+)\s*")
+_MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]{1,4096})"|(\S{1,4096}))')
+
+
+def command_in(agent: Agent, frame: Json) -> tuple[str, str] | None:
+    """The name and arguments of the command that a prompt invokes. An unknown `/word` is plain text."""
+    config = agent.session.config
+    if _is_verbatim(agent, frame):
+        return None
+    text = text_of(frame["message"]["content"], "\n")
+    match = _COMMAND.match(text)
+    if match and (match[1] in LOCAL_COMMANDS or match[1] in config.commands or match[1] in config.skills):
+        return match[1], text[match.end() :].rstrip()
+    return None
+
+
+def take_prompts(agent: Agent) -> list[Json]:
+    """Remove and return what is waiting, up to the first command, which needs a turn of its own."""
+    frames = []
+    while agent.inbox and not command_in(agent, agent.inbox[0]):
+        frames.append(agent.inbox.pop(0))
+    return frames
+
+
+async def take_inbox(agent: Agent) -> None:
+    """Let what arrived during the last step join the turn."""
+    while agent.inbox and not command_in(agent, agent.inbox[0]):
+        if (objection := await admit(agent, agent.inbox.pop(0))) is not None:
+            agent.session.warn(objection)
+
+
+async def admit(agent: Agent, frame: Json) -> str | None:
+    """Add a prompt or a task's report to the conversation. Returns the reason if a hook keeps it out."""
+    session, turn, content = agent.session, agent.turn, frame["message"]["content"]
+    uuid = frame.get("uuid") or new_id()
+    origin = {"origin": frame["origin"]} if frame.get("origin") else {}
+    if "task" in frame:
+        agent.conversation.add_user(content, uuid, **origin)
+        return None
+
+    turn.prompt_id = turn.prompt_id or uuid
+    if frame.get("uuid"):
+        turn.prompt_uuids.append(uuid)
+        turn.unannounced = {"assistant", "stream_event"}
+    if session.config.replay_user_messages:
+        agent.emit_user(content, uuid, isReplay=True, **origin)
+    if "UserPromptSubmit" in session.hooks:
+        outcome = await session.hooks.fire(agent, "UserPromptSubmit", prompt=text_of(content, "\n"))
+        if outcome.block is not None:
+            return f"A UserPromptSubmit hook blocked the prompt: {outcome.block}"
+        if outcome.stop is not None:
+            return f"A UserPromptSubmit hook stopped the turn. {outcome.stop}".rstrip()
+        if title := outcome.specific.get("sessionTitle"):
+            session.transcript.add({"type": "custom-title", "customTitle": str(title)})
+
+    additions = [] if _is_verbatim(agent, frame) else await _expansions(agent, frame)
+    agent.conversation.add_user(content, uuid, **origin)
+    if additions:
+        agent.conversation.add_user(additions, new_id(), isMeta=True)
+    if session.checkpoints:
+        session.checkpoints.begin(uuid)
+    return None
+
+
+def _is_verbatim(agent: Agent, frame: Json) -> bool:
+    return bool(agent.session.options.verbatim_prompts or frame.get("client_composed") or "task" in frame)
+
+
+async def _expansions(agent: Agent, frame: Json) -> list[Json]:
+    config, text, blocks = agent.session.config, text_of(frame["message"]["content"], "\n"), []
+    if text.startswith("/") and (command := command_in(agent, frame)):
+        name, arguments = command
+        prompt = config.commands.get(name) or config.skills[name]
+        text = await AgentServices(agent).expand(prompt, arguments)
+        blocks.append(text_block(text if name in config.commands else with_folder(prompt, text)))
+    if "@" in text:
+        mentions = dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text))
+        for mention in list(mentions)[:MAX_MENTIONS]:
+            blocks += await _mentioned(agent, mention)
+    return blocks
+
+
+async def _mentioned(agent: Agent, mention: str) -> list[Json]:
+    """The file that `@mention` names, if Read could have it without anybody being asked."""
+    workspace = agent.workspace
+    for name in mention, mention.rstrip(".,;:!?)'\""):
+        tool_input = READ.normalise({"file_path": name}, workspace)
+        if os.path.isfile(tool_input["file_path"]):
+            break
+    else:
+        return []
+    if not workspace.permissions.offers(READ.name) or judge(agent, READ.name, tool_input).verdict is not Verdict.ALLOW:
+        return []
+    try:
+        output = await READ.run(READ.parse(tool_input), Call(new_id(), workspace, AgentServices(agent)))
+    except ToolError as error:
+        return [text_block(f"The file @{name} could not be read: {error}")]
+    return [text_block(f"The file @{name} holds:"), *as_blocks(output.content), *map(text_block, output.notes)]

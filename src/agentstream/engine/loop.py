@@ -1,0 +1,43 @@
+"""The agent loop. Subagents run it too."""
+
+from agentstream.engine.agent import Agent
+from agentstream.engine.dispatch import run_tools
+from agentstream.engine.intake import take_inbox
+from agentstream.engine.replies import next_reply
+from agentstream.engine.stopping import after_answer, after_tools, calls_to_run
+from agentstream.engine.turn import Ending, api_failed, failed, over_budget
+from agentstream.model.exchange import ApiFailure
+
+
+async def run_turn(agent: Agent) -> Ending:
+    """Ask the model and run its tools until it is done. Cancellation is the caller's to tidy up after."""
+    try:
+        while (ending := _limit_reached(agent)) is None:
+            await take_inbox(agent)
+            reply = await next_reply(agent)
+            if ending := _budget_spent(agent):
+                agent.abandon_calls("Not run: the budget is spent.")
+            elif calls := calls_to_run(agent, reply):
+                answers = await run_tools(agent, calls, reply.broken_inputs)
+                ending = await after_tools(agent, reply, answers)
+            else:
+                ending = await after_answer(agent, reply)
+            if ending:
+                break
+    except ApiFailure as failure:
+        ending = api_failed(failure)
+        if ending.subtype == "error_during_execution":
+            agent.say(str(failure), error=failure.error, request_id=failure.request_id)
+    return ending
+
+
+def _limit_reached(agent: Agent) -> Ending | None:
+    if agent.max_turns and agent.turn.steps >= agent.max_turns:
+        return failed("max_turns", f"Reached the limit of {agent.max_turns} turns.", "error_max_turns")
+    return _budget_spent(agent)
+
+
+def _budget_spent(agent: Agent) -> Ending | None:
+    if agent.session.budget_spent():
+        return over_budget(f"Reached the budget of ${agent.session.options.max_budget_usd:g}.")
+    return None

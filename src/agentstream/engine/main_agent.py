@@ -1,0 +1,204 @@
+"""The main agent's turns, from `init` to `result`."""
+
+import anyio
+
+from agentstream.engine.agent import Agent
+from agentstream.engine.briefing import brief
+from agentstream.engine.compaction import compact
+from agentstream.engine.context_usage import context_report
+from agentstream.engine.dispatch import run_tools
+from agentstream.engine.instructions import PRESET, agent_types
+from agentstream.engine.intake import LOCAL_COMMANDS, admit, command_in
+from agentstream.engine.loop import run_turn
+from agentstream.engine.restore import restore
+from agentstream.engine.session import Session
+from agentstream.engine.turn import Ending, Turn, api_failed, failed, interrupted
+from agentstream.errors import ClaudeSDKError
+from agentstream.model.catalog import resolve_model
+from agentstream.model.exchange import ApiFailure
+from agentstream.tools.base import ToolError
+from agentstream.tools.registry import Tools, builtin_tools, listed, unknown_tools
+from agentstream.tools.structured_output import StructuredOutput
+from agentstream.version import PROTOCOL_VERSION, __version__
+from agentstream.wire.ids import new_id
+from agentstream.wire.json import Json, as_blocks, clean
+
+
+class MainAgent:
+    """Holds the current `Agent`, which `/clear` replaces."""
+
+    def __init__(self, session: Session, agent: Agent, own_tools: Tools, deferred: Json | None, resumed: bool) -> None:
+        self.session = session
+        self.agent = agent
+        self.deferred = deferred
+        """A call that an earlier run left waiting. It gets the first turn."""
+        self._own_tools = own_tools
+        self._source = "resume" if resumed else "startup"
+        self._notices = [session.config.notice] if session.config.notice else []
+        if unknown := unknown_tools(session.config):
+            self._notices.append(f"`tools` names {', '.join(unknown)}, which agentstream does not have.")
+        self._opened = False
+
+    @classmethod
+    async def open(cls, session: Session) -> "MainAgent":
+        config, options = session.config, session.options
+        model = resolve_model(config.model, config.env)
+        session.require_price(model)
+        if options.fallback_model:
+            session.require_price(resolve_model(options.fallback_model, config.env))
+        tools = builtin_tools(config, session.can_ask)
+        if options.output_format:
+            tools += (await StructuredOutput.of(options.output_format),)
+        entries = await session.open()
+        agent = Agent(session, session.transcript, model)
+        return cls(session, agent, tools, restore(agent.conversation, entries) if entries else None, bool(entries))
+
+    async def begin(self) -> None:
+        if "SessionStart" in self.session.hooks:
+            outcome = await self.session.hooks.fire(self.agent, "SessionStart", self._source, source=self._source)
+            if prompt := outcome.specific.get("initialUserMessage"):
+                self.agent.inbox.insert(0, {"message": {"content": str(prompt)}})
+
+    async def end(self, reason: str) -> None:
+        for task in self.session.tasks.stop_all():
+            await task.wait()
+        if "SessionEnd" in self.session.hooks:
+            await self.session.hooks.fire(self.agent, "SessionEnd", reason, reason=reason)
+        await self.session.transcript.commit(final=True)
+
+    async def equip(self) -> None:
+        """Settle the tool list, which then stays the same for a whole turn."""
+        session, config = self.session, self.session.config
+        await session.servers.ready()
+        offers, hidden = session.permissions.offers, session.prompt_tool
+        tools = [
+            tool for tool in (*self._own_tools, *session.servers.tools()) if offers(tool.name) and tool.name != hidden
+        ]
+        self.agent.equip(tools, PRESET if config.preset_prompt else "", config.system_prompt)
+
+    async def take_turn(self, frames: list[Json], scope: anyio.CancelScope) -> None:
+        """Answer these prompts, or with none the deferred call. Exactly one result follows, whatever happens."""
+        self.agent.turn = Turn(frames[0].get("origin") if frames else None)
+        self._opened = False
+        ending = None
+        try:
+            with scope:
+                ending = await self._answer(frames)
+        except Exception as error:
+            ending = _broken(error)
+        self._open_turn()
+        session, agent = self.session, self.agent
+        if ending is None:
+            ending = interrupted(during_tools=bool(agent.conversation.history.unanswered))
+        if ending.terminal_reason in ("aborted_tools", "aborted_streaming"):
+            agent.abandon_calls("The user interrupted this call. It may have been partly carried out.")
+            agent.nudge("[The user interrupted this turn.]")
+        elif ending.is_error:
+            agent.abandon_calls("Not run: the turn failed.")
+        try:
+            await session.transcript.commit(final=True)
+        except Exception as error:
+            ending = _broken(error)
+        frame = agent.turn.result(ending)
+        frame |= {"total_cost_usd": session.ledger.cost_usd, "modelUsage": session.ledger.by_model}
+        frame |= {"permission_denials": session.denials, "queued_turn_count": len(agent.inbox)}
+        session.denials = []
+        session.emit(frame)
+
+    async def _answer(self, frames: list[Json]) -> Ending:
+        command = command_in(self.agent, frames[0]) if frames else None
+        if command and command[0] == "clear":
+            await self._clear()
+        agent = self.agent
+        await self.equip()
+        self._open_turn()
+        if not frames:
+            return await self._take_up_deferred()
+        agent.abandon_calls(
+            "This call has no result: it was deferred, or the session ended. It may or may not have run."
+        )
+        agent.turn.num_turns = 0
+        if command and command[0] in LOCAL_COMMANDS:
+            return await self._run_command(*command)
+        if all(map(is_blank, frames)):
+            return failed("empty_prompt", "The prompt is empty.")
+
+        brief(agent)
+        objections = [await admit(agent, frame) for frame in frames]
+        if all(objections):
+            return Ending(None, "\n".join(filter(None, objections)))
+        for objection in filter(None, objections):
+            self.session.warn(objection)
+        agent.turn.num_turns = 1
+        return await run_turn(agent)
+
+    async def _take_up_deferred(self) -> Ending:
+        agent, call, self.deferred = self.agent, self.deferred, None
+        assert call
+        agent.conversation.mark("agentstream_undeferred")  # If the host dies now, the call must not run again.
+        agent.turn.num_turns = 1
+        await run_tools(agent, [call], {})
+        return agent.turn.halt or await run_turn(agent)
+
+    async def _run_command(self, name: str, arguments: str) -> Ending:
+        agent, text = self.agent, ""
+        if name == "context":
+            agent.say(text := context_report(agent))
+        elif name == "compact" and not agent.conversation.history.replies:
+            agent.say(text := "There is nothing to compact yet.")
+        elif name == "compact":
+            await compact(agent, "manual", arguments or None)
+            agent.emit_user("<local-command-stdout>Compacted</local-command-stdout>", new_id(), isReplay=True)
+        return Ending(None, text)
+
+    async def _clear(self) -> None:
+        session, old = self.session, self.agent
+        await self.end("clear")
+        session.emit({"type": "conversation_reset", "new_conversation_id": new_id(), "trigger": "clear"})
+        await session.open(fresh=True)
+        self.agent = Agent(session, session.transcript, old.model)
+        self.agent.turn = old.turn
+        self.agent.inbox = [frame for frame in old.inbox if "task" not in frame]
+        self._source = "clear"
+        await self.begin()
+
+    def _open_turn(self) -> None:
+        if self._opened:
+            return
+        self._opened = True
+        session, config = self.session, self.session.config
+        session.announce(
+            "init",
+            cwd=config.cwd,
+            model=session.client.spec(self.agent.model).id,
+            permissionMode=session.permissions.mode,
+            apiKeySource=session.client.key_source,
+            claude_code_version=PROTOCOL_VERSION,
+            agentstream_version=__version__,
+            output_style="default",
+            tools=list(map(listed, self.agent.tools)),
+            mcp_servers=session.servers.summary(),
+            slash_commands=[*LOCAL_COMMANDS, *config.commands, *config.skills],
+            agents=list(agent_types(config)),
+            skills=list(config.skills),
+            plugins=list(config.plugins),
+            plugin_errors=list(config.plugin_errors),
+            capabilities=[],
+            total_cost_usd=session.ledger.cost_usd,
+        )
+        for notice in self._notices + session.servers.take_notices():
+            session.warn(notice)
+        self._notices = []
+
+
+def is_blank(frame: Json) -> bool:
+    return all(
+        block["type"] == "text" and not block["text"].strip() for block in as_blocks(frame["message"]["content"])
+    )
+
+
+def _broken(error: Exception) -> Ending:
+    if isinstance(error, ApiFailure):
+        return api_failed(error)
+    expected = isinstance(error, ClaudeSDKError | ToolError)
+    return failed("engine_error", clean(str(error) if expected else f"The engine failed with {error!r}"))

@@ -1,0 +1,76 @@
+"""Sending one request: the gate before it, its events while it streams, and its cost afterwards."""
+
+import anyio.lowlevel
+
+from agentstream.engine.agent import Agent
+from agentstream.engine.ledger import add_usage
+from agentstream.model.exchange import Charge, Reply, Request
+from agentstream.wire.ids import new_id
+from agentstream.wire.json import Json
+
+
+class Relay:
+    """The model client's `Listener`. Only a request whose purpose is "turn" is part of the conversation."""
+
+    __slots__ = ("_agent", "_purpose", "wants_events")
+
+    def __init__(self, agent: Agent, purpose: str) -> None:
+        self._agent = agent
+        self._purpose = purpose
+        self.wants_events = purpose == "turn" and agent.shows_text and agent.session.options.include_partial_messages
+
+    async def send(self, request: Request) -> Reply:
+        agent = self._agent
+        agent.session.require_price(request.model)
+        asked = request.model
+        try:
+            return await agent.session.client.respond(request, self)
+        finally:
+            if request.model != asked:
+                agent.turn.fallback_model = request.model
+
+    async def ready(self) -> None:
+        await self._agent.session.outbox.demand()  # Requests cost money: wait until someone is reading.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+
+    def events(self, events: list[Json]) -> None:
+        agent = self._agent
+        session_id, parent = agent.session.id, agent.parent_tool_use_id
+        frames = [
+            {
+                "type": "stream_event",
+                "event": event,
+                "parent_tool_use_id": parent,
+                "session_id": session_id,
+                "uuid": new_id(),
+            }
+            for event in events
+        ]
+        if frames:
+            agent.turn.announce(frames[0])
+            agent.session.outbox.extend(frames)
+
+    def notice(self, frame: Json) -> None:
+        self._agent.session.emit(frame)
+
+    def charged(self, charge: Charge) -> None:
+        agent = self._agent
+        session, ledger = agent.session, agent.session.ledger
+        spec = session.client.spec(charge.model)
+        ledger.add(charge, spec, session.client.provider)
+        agent.turn.api_ms += charge.duration_ms
+        if self._purpose == "turn":
+            add_usage(agent.turn.usage, charge.usage)
+        record = charge._asdict()
+        record.update(
+            cost_basis=spec.cost_basis,
+            purpose=self._purpose,
+            parent_tool_use_id=agent.parent_tool_use_id,
+            agent_id=agent.id,
+        )
+        session.transcript.charge(record, ledger.cost_usd, ledger.by_model)
+        session.announce("model_request", **record)
+
+    def interrupted(self, partial: Reply) -> None:
+        if self._purpose == "turn" and partial.content:
+            self._agent.record(partial, aborted=True)

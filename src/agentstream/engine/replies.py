@@ -1,0 +1,44 @@
+"""Getting the next reply, and recovering when the API refuses the conversation as it stands."""
+
+from agentstream.engine.agent import Agent
+from agentstream.engine.briefing import brief_on_mode
+from agentstream.engine.compaction import can_compact, compact_to_go_on, is_nearly_full
+from agentstream.engine.relay import Relay
+from agentstream.model.exchange import ApiFailure, Reply, Request
+
+
+async def next_reply(agent: Agent) -> Reply:
+    """Request a reply and record it. Each kind of recovery is tried once."""
+    conversation, relay = agent.conversation, Relay(agent, "turn")
+    compacted = stripped = False
+    if is_nearly_full(agent):
+        compacted = True
+        await compact_to_go_on(agent)
+    while True:
+        brief_on_mode(agent)
+        await conversation.transcript.commit()
+        try:
+            reply = await relay.send(
+                Request(
+                    agent.turn.fallback_model or agent.model, conversation.prefix, conversation.history, agent.effort
+                )
+            )
+            break
+        except ApiFailure as failure:
+            if failure.stale_thinking and not stripped:
+                stripped = True
+                conversation.set_prefix(conversation.prefix, conversation.prefix_key)
+            elif failure.terminal_reason == "prompt_too_long" and not compacted and can_compact(agent):
+                compacted = True
+                await compact_to_go_on(agent)
+            else:
+                if failure.terminal_reason in ("prompt_too_long", "image_error"):
+                    conversation.retract()
+                raise
+
+    if reply.stop_reason == "refusal":
+        reply.content = []  # The API asks that what came before a refusal be thrown away.
+    agent.record(reply)
+    if relay.wants_events:
+        relay.events([{"type": "message_stop"}])
+    return reply

@@ -1,0 +1,125 @@
+"""What the main agent and its subagents share."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from agentstream.config.resolved import Config
+from agentstream.engine.hooks import Hooks
+from agentstream.engine.ledger import Ledger
+from agentstream.engine.tasks import Tasks
+from agentstream.errors import ConfigurationError
+from agentstream.mcp.servers import Servers
+from agentstream.model.client import ModelClient
+from agentstream.policy.permissions import Permissions
+from agentstream.runtime.children import Children
+from agentstream.runtime.outbox import Outbox
+from agentstream.sessions.opening import open_transcript
+from agentstream.sessions.transcript import Transcript
+from agentstream.types import PermissionMode, SessionKey
+from agentstream.wire.host import Host
+from agentstream.wire.ids import new_id
+from agentstream.wire.json import Json
+
+if TYPE_CHECKING:
+    from agentstream.sessions.checkpoints import Checkpoints
+
+
+class Session:
+    def __init__(self, config: Config, host: Host, outbox: Outbox) -> None:
+        self.config = config
+        self.options = config.options
+        self.host = host
+        self.outbox = outbox
+        self.id = ""
+        self.children = Children()
+        self.client = ModelClient(config, self.children)
+        self.servers = Servers(config, host, self.children)
+        self.permissions = Permissions(
+            config.permission_mode, config.rules, config.cwd, config.home, config.directories, config.config_dir
+        )
+        prompt_tool = config.options.permission_prompt_tool_name
+        self.prompt_tool = None if prompt_tool == "stdio" else prompt_tool
+        self.can_ask = host.can_ask or self.prompt_tool is not None
+        self.hooks = Hooks(host, config)
+        self.tasks = Tasks()
+        self.denials: list[Json] = []
+        """The refused calls that no result has reported yet."""
+        self.checkpoints: Checkpoints | None = None
+        self.tool_state: dict[str, Any] = {"sandbox": None}
+        self._closers: list[Callable[[], None]] = []
+        self.transcript: Transcript
+        self.ledger: Ledger
+        if config.sandbox is not None:
+            from agentstream.tools.sandbox import Sandbox
+
+            if sandbox := Sandbox.of(config):
+                self.tool_state["sandbox"] = sandbox
+                self._closers.append(sandbox.close)
+
+    async def open(self, *, fresh: bool = False) -> list[Json]:
+        """Open the transcript that the options ask for, or a `fresh` one in its place. Returns its past."""
+        transcript, past = await open_transcript(self.config, self._mirror_failed, fresh=fresh)
+        cleared_usd = 0.0
+        if fresh:
+            self.transcript.close()
+            self.tool_state = {"sandbox": self.tool_state["sandbox"]}
+            cleared_usd = self.ledger.cleared_usd + self.ledger.cost_usd
+        self._closers.append(transcript.close)
+        self.transcript, self.id = transcript, transcript.session_id
+        self.ledger = Ledger(past.cost_usd, past.model_usage, cleared_usd)
+        if self.options.enable_file_checkpointing:
+            from agentstream.sessions.checkpoints import Checkpoints
+
+            self.checkpoints = Checkpoints(self.config, transcript)
+        return past.entries
+
+    def close(self) -> None:
+        """Let go of everything, at once."""
+        self.tasks.stop_all()
+        self.servers.close()
+        self.children.kill_all()
+        while self._closers:
+            self._closers.pop()()
+
+    def emit(self, frame: Json) -> None:
+        frame["session_id"] = self.id
+        if "uuid" not in frame:
+            frame["uuid"] = new_id()
+        self.outbox.put(frame)
+
+    def announce(self, subtype: str, **fields: object) -> None:
+        self.emit({"type": "system", "subtype": subtype, **fields})
+
+    def warn(self, text: str) -> None:
+        """Tell the caller, in the stream and through the `stderr` option."""
+        self.announce("informational", content=text, level="warning")
+        if self.options.stderr is not None:
+            with suppress(Exception):
+                self.options.stderr(text)
+
+    def set_state(self, state: str) -> None:
+        env = self.config.env
+        if env.get("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS"):
+            self.announce("session_state_changed", state=state)
+        elif env.get("CLAUDE_CODE_SDK_READS_SESSION_STATE"):
+            self.announce("session_state_changed", state=state, sdk_host_only=True)
+
+    def set_mode(self, mode: PermissionMode) -> None:
+        self.permissions.mode = mode
+        self.announce("status", status=None, permissionMode=mode)
+
+    def budget_spent(self) -> bool:
+        limit = self.options.max_budget_usd
+        return limit is not None and self.ledger.cleared_usd + self.ledger.cost_usd >= limit
+
+    def require_price(self, model: str) -> None:
+        """A budget means nothing for a model whose requests count as free."""
+        if self.options.max_budget_usd is not None and self.client.spec(model).cost_basis == "unknown":
+            raise ConfigurationError(
+                f"max_budget_usd needs the price of {model}. "
+                f"Pass prices={{{model!r}: Prices(input=..., output=...)}}, in dollars for a million tokens."
+            )
+
+    def _mirror_failed(self, key: SessionKey, error: str) -> None:
+        self.announce("mirror_error", key=key, error=error)

@@ -1,0 +1,126 @@
+"""What each stop reason means, and whether a turn that looks finished really is."""
+
+from agentstream.engine.agent import Agent
+from agentstream.engine.dispatch import Answer
+from agentstream.engine.turn import COMPLETED, Ending, failed
+from agentstream.model.exchange import ApiFailure, Reply
+from agentstream.model.history import THINKING
+from agentstream.tools.structured_output import StructuredOutput
+from agentstream.wire.json import Json
+
+MAX_CUTS = 3
+MAX_PAUSES = 20
+MAX_STOP_HOOK_BLOCKS = 8
+MAX_INVALID_OUTPUTS = 5
+
+# Some servers end a reply that has calls with `end_turn`, or give no reason.
+_RUNS_TOOLS = frozenset({"tool_use", "end_turn", "stop_sequence", "pause_turn", "max_tokens", None})
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+
+
+def calls_to_run(agent: Agent, reply: Reply) -> list[Json]:
+    calls = [block for block in reply.content if block["type"] == "tool_use"]
+    if calls and reply.stop_reason not in _RUNS_TOOLS:
+        agent.abandon_calls(f"Not run: the reply ended with {reply.stop_reason}.")
+        return []
+    if calls and reply.stop_reason == "max_tokens" and reply.content[-1] is calls[-1]:
+        reply.broken_inputs[calls[-1]["id"]] = "the output limit cut it off. Split the work into smaller calls"
+    return calls
+
+
+async def after_tools(agent: Agent, reply: Reply, answers: list[Answer]) -> Ending | None:
+    turn = agent.turn
+    turn.steps += 1
+    turn.retries.pop("empty", None)
+    turn.retries.pop("stop_hook", None)
+    if turn.halt:
+        return turn.halt
+    _count_cut(agent, reply)
+    for answer in answers:
+        if isinstance(answer.tool, StructuredOutput):
+            if not answer.output.is_error:
+                agent.answer_with(answer.tool.answer(answer.input))
+                return await _finish(agent)
+            limit = agent.session.config.env.get("MAX_STRUCTURED_OUTPUT_RETRIES", "")
+            if not turn.again("invalid_output", (int(limit) if limit.isdigit() else MAX_INVALID_OUTPUTS) - 1):
+                return _no_structured_output(f"The last attempt: {answer.output.content}")
+    return None
+
+
+async def after_answer(agent: Agent, reply: Reply) -> Ending | None:
+    """For a reply that ran no tools. None sends the model back to work."""
+    turn = agent.turn
+    if reply.stop_reason == "refusal":
+        return _refused(agent, reply)
+    if reply.stop_reason in ("pause_turn", "compaction"):
+        if not turn.again("pause", MAX_PAUSES):
+            raise ApiFailure(f"The API paused the turn {MAX_PAUSES + 1} times without finishing it.", "server_error")
+    elif _count_cut(agent, reply):
+        agent.nudge("Your reply reached the output limit. Go on from where it was cut, in smaller pieces.")
+    elif _is_empty(reply) and turn.again("empty", 1):
+        agent.nudge("Your reply was empty. Go on with the work, or give your answer.")
+    elif StructuredOutput.name in agent.tools:
+        if not turn.again("prose", 1):
+            return _no_structured_output("The model answered in prose.")
+        agent.nudge(f"Give your answer by calling the {StructuredOutput.name} tool.")
+    else:
+        return await _finish(agent)
+    return None
+
+
+def _is_empty(reply: Reply) -> bool:
+    return all(block["type"] in THINKING or not block.get("text", "x").strip() for block in reply.content)
+
+
+def _count_cut(agent: Agent, reply: Reply) -> bool:
+    if reply.stop_reason not in _CUT_OFF:
+        agent.turn.retries.pop("cut", None)
+        return False
+    if not agent.turn.again("cut", MAX_CUTS):
+        raise ApiFailure(
+            f"{MAX_CUTS + 1} replies in a row reached the output limit. CLAUDE_CODE_MAX_OUTPUT_TOKENS sets that limit.",
+            "max_output_tokens",
+            request_id=reply.request_id,
+        )
+    return True
+
+
+def _refused(agent: Agent, reply: Reply) -> Ending:
+    details = reply.stop_details or {}
+    reason = ": ".join(str(details[key]) for key in ("category", "explanation") if details.get(key))
+    text = f"The model declined to answer{f' ({reason})' if reason else ''}. Rephrase the request or try another model."
+    agent.say(text, error="invalid_request", request_id=reply.request_id)
+    return Ending("api_error", text, "error_during_execution", "refusal")
+
+
+def _no_structured_output(detail: str) -> Ending:
+    text = f"The model gave no valid structured output. {detail}"
+    return failed("structured_output_retry_exhausted", text, "error_max_structured_output_retries")
+
+
+async def _finish(agent: Agent) -> Ending | None:
+    """End the turn, unless a Stop hook has more for the model to do."""
+    turn, hooks = agent.turn, agent.session.hooks
+    event = "SubagentStop" if agent.role else "Stop"
+    if event not in hooks:
+        return COMPLETED
+    await agent.conversation.transcript.commit()  # Stop hooks often read the transcript.
+    outcome = await hooks.fire(
+        agent,
+        event,
+        agent.role and agent.role.type,
+        stop_hook_active=turn.stop_hook_active,
+        last_assistant_message=turn.text,
+        background_tasks=agent.session.tasks.summaries(),
+        session_crons=[],
+        **({"agent_transcript_path": agent.conversation.transcript.path} if agent.role else {}),
+    )
+    if outcome.stop is not None:
+        return Ending("stop_hook_prevented")
+    if (outcome.block is None and not outcome.added_context) or not turn.again("stop_hook", MAX_STOP_HOOK_BLOCKS):
+        return COMPLETED
+    if outcome.block is not None:
+        agent.nudge(f"A {event} hook says that you are not done:\n{outcome.block}")
+    turn.stop_hook_active = True
+    turn.steps += turn.stop_reason != "tool_use"
+    return None

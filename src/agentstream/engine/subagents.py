@@ -1,0 +1,170 @@
+"""Subagents: the same loop with another prompt, under the session's rules, hooks and budget."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from agentstream.config.memory import agent_memory
+from agentstream.engine.agent import Agent, Role
+from agentstream.engine.briefing import brief
+from agentstream.engine.instructions import SUBAGENT, agent_types
+from agentstream.engine.ledger import total_tokens
+from agentstream.engine.loop import run_turn
+from agentstream.engine.services import AgentServices
+from agentstream.engine.tasks import AGENT_TASK, Job
+from agentstream.engine.turn import Ending
+from agentstream.mcp.servers import Servers
+from agentstream.model.catalog import resolve_model
+from agentstream.tools.base import Tool, ToolError
+from agentstream.tools.output import bounded
+from agentstream.tools.registry import NEED_A_PERSON, canonical
+from agentstream.tools.skill import with_folder
+from agentstream.tools.structured_output import StructuredOutput
+from agentstream.types import AgentDefinition
+from agentstream.wire.ids import new_id
+from agentstream.wire.json import Json, text_block
+
+MAX_DEPTH = 3
+MAX_RUNNING = 32
+MAX_REPORT_LENGTH = 100_000
+
+
+async def delegate(parent: Agent, tool_use_id: str, request: Json) -> tuple[str, Json]:
+    """Carry out a call of the Agent tool."""
+    session, kind = parent.session, request["subagent_type"]
+    definitions = agent_types(session.config)
+    if (definition := definitions.get(kind)) is None:
+        raise ToolError(f"There is no agent type {kind!r}. Available: {', '.join(definitions)}.")
+    if session.tasks.count(AGENT_TASK) >= MAX_RUNNING:
+        raise ToolError(f"{MAX_RUNNING} subagents are running. Wait for one to finish.")
+
+    # A subagent ends with its report, so it could not hear back from a background one of its own.
+    may_detach = parent.role is None and not session.config.env.get("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS")
+    background = may_detach and bool(definition.background or request["run_in_background"])
+    job = Job(parent, AGENT_TASK, tool_use_id, request["description"], background)
+    agent = _create(parent, job, definition, request)
+    job.output_file = agent.conversation.transcript.path
+    job.usage = lambda: {
+        "total_tokens": total_tokens(agent.turn.usage),
+        "tool_uses": agent.turn.tool_uses,
+        "duration_ms": agent.turn.elapsed_ms,
+    }
+    job.start(lambda: _work(agent, parent, definition, request["prompt"]), subagent_type=kind, prompt=request["prompt"])
+    detail = {"agentId": job.id, "agentType": kind, "prompt": request["prompt"]}
+    if background:
+        detail |= {"status": "async_launched", "description": job.description, "outputFile": job.output_file}
+        return f"Started the subagent {job.id}. Its report will come as a message.", detail
+
+    try:
+        await job.task.wait()
+    finally:
+        job.stop(notify=False)
+    if agent.turn.halt and agent.turn.halt.is_error:
+        parent.turn.halt = agent.turn.halt  # A refusal with `interrupt` ends the whole turn.
+    if job.status != "completed":
+        raise ToolError(job.summary)
+    turn = agent.turn
+    detail |= {
+        "status": "completed",
+        "content": [text_block(job.summary)],
+        "usage": turn.usage,
+        "totalTokens": total_tokens(turn.usage),
+        "totalToolUseCount": turn.tool_uses,
+        "totalDurationMs": turn.elapsed_ms,
+    }
+    return f"{job.summary}\n\n(Subagent {job.id}: {turn.tool_uses} tool calls, {detail['totalTokens']} tokens)", detail
+
+
+def _create(parent: Agent, job: Job, definition: AgentDefinition, request: Json) -> Agent:
+    session, config = parent.session, parent.session.config
+    named = config.env.get("CLAUDE_CODE_SUBAGENT_MODEL") or request["model"] or definition.model
+    model = parent.model if named in (None, "inherit") else resolve_model(named, config.env)
+    inherited = parent.role and parent.role.mode
+    mode = inherited if inherited == "plan" else definition.permissionMode or inherited
+    if mode == "bypassPermissions" and not config.may_bypass:
+        session.warn(f"The agent {request['subagent_type']} cannot bypass permissions, since the session cannot.")
+        mode = inherited
+    role = Role(job, request["subagent_type"], parent.role.depth + 1 if parent.role else 1, mode)
+    agent = Agent(session, session.transcript.subagent(job.id, role.type, job.tool_use_id), model, role)
+    agent.effort = request["effort"] or definition.effort or parent.effort
+    agent.max_turns = definition.maxTurns
+    agent.turn.prompt_id = parent.turn.prompt_id
+    return agent
+
+
+async def _work(agent: Agent, parent: Agent, definition: AgentDefinition, prompt: str) -> tuple[str, str]:
+    session, transcript = agent.session, agent.conversation.transcript
+    own = {
+        name: server
+        for entry in definition.mcpServers or ()
+        if isinstance(entry, dict)
+        for name, server in entry.items()
+    }
+    servers = Servers(session.config, session.host, session.children, configs=own)
+    try:
+        await servers.ready()
+        for notice in servers.take_notices():
+            session.warn(notice)
+        agent.equip(_tools(agent, parent.tools, servers.tools(), definition), SUBAGENT, definition.prompt)
+        await _begin(agent, definition, prompt)
+        ending = await run_turn(agent)
+        await transcript.commit(final=True)
+        return _report(agent, ending)
+    finally:
+        session.tasks.stop_all(agent)
+        servers.close()
+        transcript.close()
+
+
+def _tools(
+    agent: Agent, inherited: Mapping[str, Tool[Any]], own: list[Tool[Any]], definition: AgentDefinition
+) -> list[Tool[Any]]:
+    assert agent.role
+    withheld = [*(definition.disallowedTools or ()), *(["Agent"] if agent.role.depth >= MAX_DEPTH else ())]
+    wanted = definition.tools
+    if wanted is not None:
+        servers = [f"mcp__{entry}" for entry in definition.mcpServers or () if isinstance(entry, str)]
+        wanted = [*wanted, *servers, *(tool.name for tool in own)]
+    return [
+        tool
+        for name, tool in {**inherited, **{tool.name: tool for tool in own}}.items()
+        if (wanted is None or _is_named(name, wanted))
+        and not _is_named(name, withheld)
+        and agent.session.permissions.offers(name)
+        and tool not in NEED_A_PERSON
+        and not isinstance(tool, StructuredOutput)
+    ]
+
+
+def _is_named(tool_name: str, entries: list[str]) -> bool:
+    """An entry is `*`, a tool, or an MCP server. A rule such as `Bash(git *)` names its whole tool."""
+    names = (canonical(entry.partition("(")[0].strip()).removesuffix("__*") for entry in entries)
+    return any(
+        name in ("*", tool_name) or (name.startswith("mcp__") and tool_name.startswith(f"{name}__")) for name in names
+    )
+
+
+async def _begin(agent: Agent, definition: AgentDefinition, prompt: str) -> None:
+    assert agent.role
+    session, conversation = agent.session, agent.conversation
+    brief(agent)
+    for name in definition.skills or ():
+        if skill := session.config.skills.get(name):
+            conversation.tell(with_folder(skill, await AgentServices(agent).expand(skill, "")))
+        else:
+            session.warn(f"The agent {agent.role.type} names the skill {name}, which was not found.")
+    if definition.memory:
+        folder, text = agent_memory(session.config, agent.role.type, definition.memory)
+        conversation.tell(f"Keep what is worth remembering for later tasks in {folder}/MEMORY.md. So far:\n{text}")
+    content, uuid = [text_block(prompt)], new_id()
+    conversation.add_user(content, uuid)
+    agent.emit_user(content, uuid)
+    await session.hooks.fire(agent, "SubagentStart", agent.role.type)
+
+
+def _report(agent: Agent, ending: Ending) -> tuple[str, str]:
+    text = agent.turn.text
+    if ending.terminal_reason == "max_turns":
+        text = f"{text}\n\nThe subagent did not finish. {ending.text}".strip()
+    elif ending.is_error:
+        return "failed", f"The subagent failed. {ending.text}"
+    return "completed", bounded(text, agent.workspace, MAX_REPORT_LENGTH) or "The subagent ended without a report."

@@ -1,0 +1,122 @@
+"""One turn: what has happened in it so far, and the ways that it can end."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from agentstream.engine.ledger import no_usage
+from agentstream.model.exchange import ApiFailure
+from agentstream.wire.json import Json
+
+
+class Ending(NamedTuple):
+    terminal_reason: str | None
+    text: str | None = None
+    """The answer, if it is not the last reply's text. On a failure, the reason."""
+    subtype: str = "success"
+    stop_reason: str | None = None
+    api_error_status: int | None = None
+
+    @property
+    def is_error(self) -> bool:
+        return self.subtype != "success"
+
+
+COMPLETED = Ending("completed")
+HOOK_STOPPED = Ending("hook_stopped")
+DEFERRED = Ending("tool_deferred", stop_reason="tool_deferred")
+
+
+def failed(terminal_reason: str, text: str, subtype: str = "error_during_execution") -> Ending:
+    return Ending(terminal_reason, text, subtype, terminal_reason)
+
+
+def over_budget(text: str) -> Ending:
+    return failed("budget_exhausted", text, "error_max_budget_usd")
+
+
+def api_failed(failure: ApiFailure) -> Ending:
+    if failure.terminal_reason == "budget_exhausted":
+        return over_budget(str(failure))
+    return Ending(failure.terminal_reason, str(failure), "error_during_execution", failure.error, failure.status)
+
+
+def interrupted(during_tools: bool) -> Ending:
+    return failed("aborted_tools" if during_tools else "aborted_streaming", "The turn was interrupted.")
+
+
+@dataclass(slots=True)
+class Turn:
+    origin: Json | None = None
+    started: float = field(default_factory=time.monotonic)
+    prompt_id: str | None = None
+    prompt_uuids: list[str] = field(default_factory=list)
+    """The `uuid` of each prompt that came with one."""
+    unannounced: set[str] = field(default_factory=set)
+    """The frame types whose next frame is to carry `prompt_uuids`."""
+    fallback_model: str | None = None
+    granted: tuple[str, ...] = ()
+    """Allow rules from the commands and skills that this turn has used."""
+
+    steps: int = 0
+    """What `max_turns` limits: replies that called tools, or that a Stop hook sent back."""
+    num_turns: int = 0
+    tool_uses: int = 0
+    usage: Json = field(default_factory=no_usage)
+    api_ms: int = 0
+    retries: dict[str, int] = field(default_factory=dict)
+    """How often the model has been sent back for each reason."""
+
+    text: str = ""
+    stop_reason: str | None = None
+    stop_hook_active: bool = False
+    structured_output: Any = None
+    deferred: Json | None = None
+    halt: Ending | None = None
+    """Set by a hook or a callback to end the turn once the calls under way are answered."""
+
+    def again(self, reason: str, limit: int) -> bool:
+        """Count one more retry, and say whether it is within the limit."""
+        self.retries[reason] = count = self.retries.get(reason, 0) + 1
+        return count <= limit
+
+    @property
+    def elapsed_ms(self) -> int:
+        return int((time.monotonic() - self.started) * 1000)
+
+    def prompts(self) -> Json:
+        if not self.prompt_uuids:
+            return {}
+        return {"user_message_uuid": self.prompt_uuids[0], "user_message_uuids": list(self.prompt_uuids)}
+
+    def announce(self, frame: Json) -> None:
+        if frame["type"] in self.unannounced:
+            self.unannounced.remove(frame["type"])
+            frame |= self.prompts()
+
+    def result(self, ending: Ending) -> Json:
+        """The result frame, less the session's totals."""
+        frame: Json = {
+            "type": "result",
+            "subtype": ending.subtype,
+            "is_error": ending.is_error,
+            "duration_ms": self.elapsed_ms,
+            "duration_api_ms": self.api_ms,
+            "num_turns": self.num_turns,
+            "stop_reason": ending.stop_reason or self.stop_reason,
+            "api_error_status": ending.api_error_status,
+            "usage": self.usage,
+            **self.prompts(),
+        }
+        if ending.is_error:
+            frame["errors"] = [ending.text]
+        # Of the failures, only the API's have a `result`, which programs for the official SDK print.
+        if not ending.is_error or ending.stop_reason != ending.terminal_reason:
+            frame["result"] = self.text if ending.text is None else ending.text
+        optional = {
+            "terminal_reason": ending.terminal_reason,
+            "structured_output": None if ending.is_error else self.structured_output,
+            "deferred_tool_use": self.deferred if ending is DEFERRED else None,
+            "origin": self.origin,
+        }
+        return frame | {key: value for key, value in optional.items() if value is not None}

@@ -1,0 +1,55 @@
+"""StructuredOutput: the model hands over its answer as the input of a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from agentstream.errors import ConfigurationError
+from agentstream.tools.base import Output, Tool, ToolError
+from agentstream.tools.schema import validator
+from agentstream.tools.workspace import Call
+from agentstream.wire.json import Json, clean
+
+
+class StructuredOutput(Tool[Any]):
+    """An ordinary tool with local validation, since the API's own formats take only a subset of JSON Schema."""
+
+    name = "StructuredOutput"
+    description = "Give your final answer in the required form. Call this once, when the work is done."
+    gated = False
+
+    def __init__(self, schema: Json, problems: Callable[[Any], str | None]) -> None:
+        self._schema = schema
+        self._problems = problems
+        # The API wants a plain object at the top.
+        self._wrapped = schema.get("type") != "object" or any(key in schema for key in ("oneOf", "allOf", "anyOf"))
+
+    @classmethod
+    async def of(cls, output_format: Json) -> "StructuredOutput":
+        schema = clean(output_format.get("schema"))
+        if output_format.get("type") != "json_schema" or not isinstance(schema, dict):
+            raise ConfigurationError('output_format must be {"type": "json_schema", "schema": {...}}')
+        try:
+            return cls(schema, await validator(schema))
+        except ValueError as error:
+            raise ConfigurationError(f"The schema in output_format is not valid: {error}") from None
+
+    @property
+    def input_schema(self) -> Json:
+        if not self._wrapped:
+            return self._schema
+        value = dict(self._schema)
+        lifted = {key: value.pop(key) for key in ("$schema", "$defs", "definitions") if key in value}
+        return {"type": "object", "properties": {"value": value}, "required": ["value"], **lifted}
+
+    def answer(self, raw: Json) -> Any:
+        return raw["value"] if self._wrapped else raw
+
+    def parse(self, raw: Json) -> Any:
+        if self._wrapped and "value" not in raw:
+            raise ToolError("Put the answer in the field `value`.")
+        if problems := self._problems(self.answer(raw)):
+            raise ToolError(f"The answer does not fit the schema: {problems}")
+        return raw
+
+    async def run(self, arguments: Any, call: Call) -> Output:
+        return Output("The answer is accepted.", arguments)

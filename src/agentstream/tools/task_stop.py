@@ -1,0 +1,23 @@
+"""TaskStop: end a background command or subagent."""
+
+from agentstream.tools.base import BuiltinTool, Input, Output, ToolError
+from agentstream.tools.workspace import Call
+
+
+class TaskStopInput(Input):
+    task_id: str
+
+
+class TaskStop(BuiltinTool[TaskStopInput]):
+    name = "TaskStop"
+    description = "Stop a background command or subagent that you started."
+    arguments = TaskStopInput
+
+    async def run(self, arguments: TaskStopInput, call: Call) -> Output:
+        if not await call.services.stop_task(arguments.task_id):
+            raise ToolError(f"You have no running task with the id {arguments.task_id}. It may have ended.")
+        message = f"Stopped the task {arguments.task_id}."
+        return Output(message, {"message": message, "task_id": arguments.task_id})
+
+
+TASK_STOP = TaskStop()
