@@ -1,0 +1,79 @@
+"""What the entries of a transcript look like. docs/transcript-format.md describes them all."""
+
+import re
+import time
+from functools import lru_cache
+
+from agentstream.wire.json import Json
+
+FORMAT_VERSION = 1
+
+# Fields and types of our own.
+FORMAT = "agentstreamFormat"
+SEEN = "agentstreamSeen"
+KEPT = "agentstreamKept"
+COPY_OF = "agentstreamCopyOf"
+REQUEST = "agentstream-request"
+
+MESSAGES = ("user", "assistant")
+LINKED = (*MESSAGES, "attachment", "system", "progress")
+
+_LONGEST_PROMPT = 200
+_COMMAND = re.compile("<command-name>([^<]*)</command-name>")
+_NOT_TYPED = ("<local-command-stdout>", "<session-start-hook>", "<tick>", "<goal>", "[Request interrupted by user")
+_EDITOR_TAGS = ("ide_opened_file", "ide_selection")
+
+
+def now() -> str:
+    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"{_second(seconds)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def blocks_of(entry: Json) -> list[Json]:
+    """The content blocks of a message entry. Anything malformed is left out."""
+    message = entry.get("message")
+    content = message.get("content") if isinstance(message, dict) else None
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+
+
+def reply_id(entry: Json) -> str | None:
+    """The id that the entries of one reply share."""
+    message = entry.get("message")
+    found = message.get("id") if entry["type"] == "assistant" and isinstance(message, dict) else None
+    return found if isinstance(found, str) else None
+
+
+def is_boundary(entry: Json) -> bool:
+    return entry.get("subtype") == "compact_boundary"
+
+
+def prompt_of(entry: Json) -> tuple[str, str]:
+    """The start of what a person typed, on one line, and the slash command that they ran. Either may be empty."""
+    command = ""
+    if entry.get("type") != "user" or entry.get("isMeta") or entry.get("isCompactSummary"):
+        return "", command
+    blocks = blocks_of(entry)
+    for block in blocks:
+        if block.get("type") == "tool_result":
+            return "", command
+    for block in blocks:
+        text = block.get("text")
+        if block.get("type") != "text" or not isinstance(text, str) or not (text := text.strip()):
+            continue
+        if named := _COMMAND.search(text):
+            command = command or named[1]
+        elif not text.startswith(_NOT_TYPED) and not (text[0] == "<" and _is_from_editor(text)):
+            short = text if len(text) <= _LONGEST_PROMPT else f"{text[:_LONGEST_PROMPT].rstrip()}…"
+            return short.replace("\n", " "), command
+    return "", command
+
+
+def _is_from_editor(text: str) -> bool:
+    return any(text.startswith(f"<{tag}>") and text.endswith(f"</{tag}>") for tag in _EDITOR_TAGS)

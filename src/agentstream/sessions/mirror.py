@@ -1,0 +1,118 @@
+"""Entries on their way to a `SessionStore`, and calls to a store that must not hang."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+import anyio
+
+from agentstream.errors import SessionError
+from agentstream.sessions.jsonl import parse_lines, to_lines
+from agentstream.sessions.paths import path_to_key
+from agentstream.types import SessionKey, SessionStore, SessionStoreEntry
+from agentstream.wire.json import Json
+
+T = TypeVar("T")
+OnMirrorError = Callable[[SessionKey, str], None]
+
+BATCH_ENTRIES = 500
+BATCH_BYTES = 1 << 20
+APPEND_SECONDS = 60.0
+RETRY_DELAYS = (0.2, 0.8)
+
+
+def supports(store: SessionStore, method: str) -> bool:
+    """Whether a store has a method, other than by inheriting the protocol's placeholder."""
+    found = getattr(store, method, None)
+    return found is not None and getattr(found, "__func__", None) is not getattr(SessionStore, method)
+
+
+async def load(store: SessionStore, key: SessionKey) -> list[Json]:
+    return [cast(Json, entry) for entry in await store.load(key) or () if isinstance(entry, dict)]
+
+
+async def ask_store(call: Awaitable[T], timeout_ms: int) -> T:
+    """The outcome of a call that a session needs in order to open."""
+    try:
+        with anyio.move_on_after(timeout_ms / 1000):
+            return await call
+    except Exception as error:
+        raise SessionError(f"The session store failed: {_describe(error)}") from error
+    raise SessionError(f"The session store timed out after {timeout_ms}ms (load_timeout_ms).")
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__
+
+
+def batch_length(lines: list[bytes], most: int = BATCH_ENTRIES) -> int:
+    """How many of the first lines make one call to `append`."""
+    size = 0
+    for count, line in enumerate(lines[:most], 1):
+        size += len(line)
+        if size >= BATCH_BYTES:
+            return count
+    return min(most, len(lines))
+
+
+def batch(lines: list[bytes]) -> list[SessionStoreEntry]:
+    return cast(list[Any], parse_lines(b"".join(lines)))
+
+
+class Mirror:
+    """A queue in front of a store. What could not be sent stays queued, so that the store never has a gap."""
+
+    __slots__ = ("_bytes", "_eager", "_entries", "_failing", "_lock", "_on_error", "_queues", "_store")
+
+    def __init__(self, store: SessionStore, on_error: OnMirrorError, *, eager: bool = False) -> None:
+        self._store, self._on_error, self._eager = store, on_error, eager
+        self._queues: dict[tuple[str, str, str | None], tuple[SessionKey, list[bytes]]] = {}
+        self._entries = self._bytes = 0
+        self._failing = False
+        self._lock = anyio.Lock(fast_acquire=True)
+
+    def add(self, key: SessionKey, lines: list[bytes]) -> None:
+        name = key["project_key"], key["session_id"], key.get("subpath")
+        self._queues.setdefault(name, (key, []))[1].extend(lines)
+        self._entries += len(lines)
+        self._bytes += sum(map(len, lines))
+
+    def add_frame(self, frame: Json, config_dir: str) -> None:
+        """Queue a `transcript_mirror` frame from a program that keeps its sessions under `config_dir`."""
+        if key := path_to_key(frame["filePath"], config_dir):
+            self.add(key, to_lines(frame["entries"]))
+
+    @property
+    def due(self) -> bool:
+        """Whether to send before the turn ends. A store that is down may delay each turn only once."""
+        return not self._failing and (self._eager or self._entries > BATCH_ENTRIES or self._bytes > BATCH_BYTES)
+
+    async def send(self) -> str | None:
+        """Empty the queue, in order. A failure is reported to `on_error`, and returned."""
+        async with self._lock:
+            self._entries = self._bytes = 0
+            while self._queues:
+                name, (key, lines) = next(iter(self._queues.items()))
+                count = batch_length(lines)
+                if count and (problem := await self._append(key, batch(lines[:count]))):
+                    self._failing = True
+                    self._on_error(key, problem)
+                    return problem
+                del lines[:count]
+                if not lines:
+                    del self._queues[name]
+            self._failing = False
+            return None
+
+    async def _append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> str | None:
+        delays = list(RETRY_DELAYS)
+        while True:
+            try:
+                with anyio.move_on_after(APPEND_SECONDS):
+                    await self._store.append(key.copy(), entries)
+                    return None
+            except Exception as error:
+                if not delays:
+                    return _describe(error)
+                await anyio.sleep(delays.pop(0))
+            else:
+                return f"append() timed out after {APPEND_SECONDS:g} s"

@@ -1,0 +1,139 @@
+"""Where transcripts live: `<config dir>/projects/<project key>/<session id>.jsonl`, and subagents' below that."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
+
+from agentstream.sessions.git import worktrees
+from agentstream.types import SessionKey
+
+Directory = str | os.PathLike[str] | None
+
+SUFFIX = ".jsonl"
+_LONGEST_KEY = 200
+
+is_uuid = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}").fullmatch
+
+
+def default_config_dir() -> str:
+    return os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+
+
+def real_directory(directory: Directory) -> str:
+    return unicodedata.normalize("NFC", os.path.realpath(directory or "."))
+
+
+def project_key_for_directory(directory: Directory = None) -> str:
+    """The name of a directory's folder of transcripts, which is also its `project_key` in a store."""
+    return project_key(real_directory(directory))
+
+
+@lru_cache(maxsize=256)
+def project_key(real_path: str) -> str:
+    path = unicodedata.normalize("NFC", real_path)
+    key = _dashed(path)
+    return key if len(key) <= _LONGEST_KEY else f"{key[:_LONGEST_KEY]}-{_hash(path)}"
+
+
+def _dashed(path: str) -> str:
+    return re.sub("[^a-zA-Z0-9]", "-", path)
+
+
+def _hash(text: str) -> str:
+    """The magnitude of Java's 32-bit string hash, in base 36."""
+    value = 0
+    for character in text:
+        value = (value * 31 + ord(character)) % 2**32
+    value, digits = min(value, 2**32 - value), ""
+    while value:
+        value, digit = divmod(value, 36)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
+    return digits or "0"
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def project_folders(
+    directory: Directory, config_dir: str | None = None, *, include_worktrees: bool = True
+) -> Iterator[tuple[str, str | None]]:
+    """Each folder that may hold sessions of a directory (of any, if None), with the directory that it stands for."""
+    projects = f"{config_dir or default_config_dir()}/projects"
+    if not directory:
+        yield from ((f"{projects}/{name}", None) for name in names_in(projects))
+        return
+    own = real_directory(directory)
+    yield _project_folder(projects, own), own
+    if include_worktrees:
+        yield from ((_project_folder(projects, other), other) for other in worktrees(own) if other != own)
+
+
+def _project_folder(projects: str, directory: str) -> str:
+    """Other programs have hashed long paths in other ways, so such a folder is known by its sessions' `cwd`."""
+    key = project_key(directory)
+    if len(key) > _LONGEST_KEY and not os.path.isdir(f"{projects}/{key}"):
+        from agentstream.sessions.skimming import skim
+
+        for name in names_in(projects):
+            if name.startswith(key[: _LONGEST_KEY + 1]):
+                files = (
+                    f"{projects}/{name}/{file}" for file in names_in(f"{projects}/{name}") if file.endswith(SUFFIX)
+                )
+                if any(_dashed(skim(file).get("cwd", "")) == _dashed(directory) for file in files):
+                    return f"{projects}/{name}"
+    return f"{projects}/{key}"
+
+
+def file_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def find_transcript(session_id: str, directory: Directory = None, config_dir: str | None = None) -> str | None:
+    """The path of a session's transcript. Without `directory`, every project is searched."""
+    if is_uuid(session_id):
+        for folder, _ in project_folders(directory, config_dir):
+            if file_size(path := f"{folder}/{session_id}{SUFFIX}"):
+                return path
+    return None
+
+
+def key_to_path(key: SessionKey, config_dir: str) -> str:
+    """The file that a key stands for. Keys come from stores, so one that would leave its folder is a ValueError."""
+    parts = [key["project_key"], key["session_id"], *(key["subpath"].split("/") if "subpath" in key else ())]
+    if any(part in ("", ".", "..") or "/" in part or "\0" in part for part in parts):
+        raise ValueError(f"The session key {key!r} does not name a file")
+    return f"{config_dir}/projects/{'/'.join(parts)}{SUFFIX}"
+
+
+def path_to_key(path: str, config_dir: str) -> SessionKey | None:
+    """The key of a transcript file, or None if it is not one of this configuration folder."""
+    match os.path.relpath(path, f"{config_dir}/projects").removesuffix(SUFFIX).split("/"):
+        case [project, session] if project != ".." and path.endswith(SUFFIX):
+            return {"project_key": project, "session_id": session}
+        case [project, session, *rest] if project != ".." and len(rest) > 1:
+            return {"project_key": project, "session_id": session, "subpath": "/".join(rest)}
+    return None
+
+
+def store_key(session_id: str, directory: Directory) -> SessionKey:
+    return {"project_key": project_key_for_directory(directory), "session_id": session_id}
+
+
+def subagent_files(transcript: str) -> dict[str, str]:
+    """The transcripts under a session's, by subpath."""
+    folder = transcript.removesuffix(SUFFIX)
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(f"{folder}/subagents") for name in names)
+    return {path[len(folder) + 1 : -len(SUFFIX)]: path for path in sorted(paths) if path.endswith(SUFFIX)}
+
+
+def sidecar_path(subagent_transcript: str) -> str:
+    return f"{subagent_transcript.removesuffix(SUFFIX)}.meta.json"

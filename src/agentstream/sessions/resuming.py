@@ -1,0 +1,149 @@
+"""Taking up an earlier session: finding it, loading it from disk and store, and going on from the right entry."""
+
+import os
+
+from anyio import to_thread
+
+from agentstream.config.resolved import Config
+from agentstream.errors import SessionError
+from agentstream.sessions import listing
+from agentstream.sessions.costs import cost_state, last_totals
+from agentstream.sessions.entries import SEEN
+from agentstream.sessions.journal import Journal
+from agentstream.sessions.jsonl import append_lines, read_entries, to_lines
+from agentstream.sessions.locks import cannot_save, lock
+from agentstream.sessions.mirror import OnMirrorError, ask_store, load, supports
+from agentstream.sessions.opening import Past, journal_for, lock_folder, new_journal, readable_store
+from agentstream.sessions.paths import SUFFIX, file_size, find_transcript, is_uuid, project_key
+from agentstream.sessions.recall import UnknownSessionError, recall
+from agentstream.sessions.transcript import Transcript
+from agentstream.types import SessionKey, SessionStore
+from agentstream.wire.json import Json
+
+_INLINE_BYTES = 1 << 18
+_INLINE_ENTRIES = 300
+
+
+async def resume(config: Config, on_mirror_error: OnMirrorError) -> tuple[Transcript, Past] | None:
+    """None if there is nothing to continue."""
+    options, store = config.options, readable_store(config)
+    if options.session_id and not options.fork_session:
+        raise SessionError("session_id goes with resume or continue_conversation only if fork_session is set.")
+    session_id = await _choose(config)
+    if session_id is None:
+        return None
+    path = None
+    if options.persist_session or store is None:
+        path = find_transcript(session_id, config.cwd, config.config_dir) or await to_thread.run_sync(
+            find_transcript, session_id, None, config.config_dir
+        )
+    project = os.path.basename(os.path.dirname(path)) if path else project_key(config.cwd)
+    key: SessionKey = {"project_key": project, "session_id": session_id}
+    if options.fork_session:
+        journal = await new_journal(config, on_mirror_error, options.session_id)
+    else:
+        journal = journal_for(config, on_mirror_error, key, await lock(lock_folder(config), session_id))
+        # The last writer may have made the file while we waited.
+        path = path or (journal.stem + SUFFIX if journal.local else None)
+    try:
+        stored = await ask_store(load(store, key), options.load_timeout_ms) if store is not None else []
+        size = file_size(path) if path else 0
+        transcript = Transcript(journal, config.cwd)
+
+        def take_up() -> Past:
+            return _take_up(config, key, _read(path) if path and size else [], stored, journal, transcript)
+
+        small = size < _INLINE_BYTES and len(stored) < _INLINE_ENTRIES
+        return transcript, take_up() if small else await to_thread.run_sync(take_up)
+    except BaseException:
+        journal.close()
+        raise
+
+
+def _read(path: str) -> list[Json]:
+    try:
+        return [entry for entry in read_entries(path) if "type" in entry]
+    except OSError as error:
+        raise SessionError(f"The session cannot be read: {error}") from None
+
+
+async def _choose(config: Config) -> str | None:
+    """The id that `resume` gives or names by title, or else that of the directory's newest session."""
+    options, store, wanted = config.options, readable_store(config), config.options.resume
+    if wanted and is_uuid(wanted):
+        return wanted
+    if not wanted:
+        if store is not None:
+            return await newest_in_store(store, project_key(config.cwd), options.load_timeout_ms)
+        return await to_thread.run_sync(listing.newest_session, config.cwd, config.config_dir)
+    if store is not None and supports(store, "list_sessions"):
+        infos = await ask_store(listing.list_sessions_from_store(store, config.cwd), options.load_timeout_ms)
+        matches = listing.with_title(infos, wanted)
+    else:
+        matches = await to_thread.run_sync(listing.find_by_title, wanted, config.cwd, config.config_dir)
+    if not matches:
+        raise UnknownSessionError(f"No conversation found with session ID or title: {wanted}")
+    if len(matches) > 1:
+        raise SessionError(f"Several sessions are titled {wanted!r}. Resume one by its ID: {', '.join(matches)}")
+    return matches[0]
+
+
+async def newest_in_store(store: SessionStore, project: str, timeout_ms: int) -> str | None:
+    if not supports(store, "list_sessions"):
+        raise SessionError("continue_conversation needs a session store that has list_sessions().")
+    for row in sorted(await ask_store(store.list_sessions(project), timeout_ms), key=lambda row: -row["mtime"]):
+        if is_uuid(session_id := row["session_id"]):
+            entries = await ask_store(load(store, {"project_key": project, "session_id": session_id}), timeout_ms)
+            if entries and not entries[0].get("isSidechain"):
+                return session_id
+    return None
+
+
+def _take_up(
+    config: Config, key: SessionKey, local: list[Json], stored: list[Json], journal: Journal, transcript: Transcript
+) -> Past:
+    options = config.options
+    if not local and not stored:
+        raise UnknownSessionError(f"No conversation found with session ID: {key['session_id']}")
+    only_stored = _missing(stored, local)
+    totals = max(last_totals(local) or (0.0, {}), last_totals(stored) or (0.0, {}), key=lambda each: each[0])
+    found = recall(local + only_stored, totals, options.resume_session_at, options.resume_drops_turn)
+    if options.fork_session:
+        copied = [_for_fork(entry) for entry in found.entries]
+    else:
+        _even_out(config, journal, only_stored, local, stored)
+        transcript.continue_from(found.tip, found.seen)
+        copied = []
+    for entry in copied + found.merged:
+        transcript.add(entry)
+    if options.fork_session or found.merged:
+        transcript.note(cost_state(transcript.session_id, found.cost_usd, found.model_usage))
+        transcript.flush()
+    return Past(found.entries + found.merged, found.cost_usd, found.model_usage)
+
+
+def _missing(entries: list[Json], other: list[Json]) -> list[Json]:
+    """What the other copy lacks. Entries without an id cannot be compared, so only an empty copy lacks them."""
+    if not entries or not other:
+        return entries
+    known = {str(entry.get("uuid")) for entry in other}
+    return [entry for entry in entries if "uuid" in entry and str(entry["uuid"]) not in known]
+
+
+def _even_out(config: Config, journal: Journal, only_stored: list[Json], local: list[Json], stored: list[Json]) -> None:
+    """Give the file what other machines added, and the store what a crash or an outage kept from it."""
+    if journal.local and only_stored:
+        try:
+            append_lines(journal.stem + SUFFIX, to_lines(only_stored))
+        except OSError as error:
+            raise cannot_save(journal.key["session_id"], error) from None
+    if journal.mirror and readable_store(config) is not None:
+        journal.mirror.add(journal.key, to_lines(_missing(local, stored)))
+
+
+def _for_fork(entry: Json) -> Json:
+    """Without its references to entries that the fork does not copy."""
+    copy = {field: value for field, value in entry.items() if field != SEEN}
+    if isinstance(metadata := entry.get("compactMetadata"), dict):
+        copy["compactMetadata"] = {field: value for field, value in metadata.items() if "preserved" not in field}
+    return copy

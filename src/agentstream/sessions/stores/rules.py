@@ -1,0 +1,42 @@
+"""What every store does alike."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from anyio.lowlevel import checkpoint
+
+from agentstream.types import SessionStoreEntry
+from agentstream.wire.json import clean, decode, encode
+
+
+def uuid_of(entry: SessionStoreEntry) -> str | None:
+    uuid = entry.get("uuid")
+    return uuid if isinstance(uuid, str) else None
+
+
+def uuids_of(entries: list[SessionStoreEntry]) -> list[str]:
+    return [uuid for uuid in map(uuid_of, entries) if uuid is not None]
+
+
+def unseen(entries: list[SessionStoreEntry], stored: Container[str]) -> list[SessionStoreEntry]:
+    """A batch may be sent twice, so an entry is added once for each uuid. Entries without one are always added."""
+    fresh, added = [], set()
+    for entry in entries:
+        uuid = uuid_of(entry)
+        if uuid is None or not (uuid in stored or uuid in added):
+            added.add(uuid)
+            fresh.append(entry)
+    return fresh
+
+
+def encode_one(value: object) -> str:
+    return encode(clean(value)).decode()
+
+
+async def decode_all(texts: Sequence[str | bytes]) -> list[Any]:
+    """In pieces, between which other tasks run."""
+    values: list[Any] = []
+    for start in range(0, len(texts), 500):
+        values += map(decode, texts[start : start + 500])
+        await checkpoint()
+    return values
