@@ -1,4 +1,4 @@
-"""Bash: a new shell for each command, in the directory where the last one ended."""
+"""Bash: a new shell for each command, in the directory where the last successful one ended."""
 
 import os
 import re
@@ -29,6 +29,7 @@ _STATUS_ONE = {
     **dict.fromkeys(("grep", "egrep", "fgrep", "rg", "pgrep"), "No matches found"),
     **dict.fromkeys(("diff", "cmp"), "Files differ"),
     **dict.fromkeys(("test", "[", "[["), "Condition is false"),
+    "find": "Some paths could not be searched",
 }
 _SILENT = frozenset({"cd", "chmod", "chown", "cp", "export", "ln", "mkdir", "mv", "rm", "rmdir", "touch", "unset"})
 
@@ -119,14 +120,18 @@ async def _execute(
 async def _run(arguments: BashInput, workspace: Workspace) -> Json:
     capture, cwd, seconds = Capture(workspace), workspace.shell_cwd, _seconds(arguments, workspace)
     status, directory = await _execute(arguments, workspace, cwd, seconds, capture)
-    note = _move(directory, workspace) if directory not in ("", cwd) else ""
+    note = _move(directory, workspace) if status == 0 and directory not in ("", cwd) else ""
     program = _last_program(arguments.command) if status == 1 or not capture.size else ""
     meaning = _STATUS_ONE.get(program) if status == 1 else None
     if status != 0 and meaning is None:
         headline = f"The command was killed after {seconds:g} s." if status is None else f"Exit code {status}"
         output = capture.text(_FAILURE_LIMIT, _FAILURE_LIMIT).rstrip("\n")
         raise ToolError("\n".join(filter(None, [headline, output, note])))
-    detail: Json = {"stdout": capture.text().rstrip("\n"), "stderr": note, "noOutputExpected": program in _SILENT}
+    detail: Json = {
+        "stdout": capture.text().lstrip("\n").rstrip(),
+        "stderr": note,
+        "noOutputExpected": program in _SILENT,
+    }
     if meaning:
         detail["returnCodeInterpretation"] = meaning
     if capture.file:

@@ -31,5 +31,5 @@ def modified(path: str) -> int:
 
 
 def short_name(path: str, workspace: Workspace) -> str:
-    """Relative to the working directory if it is inside, and valid Unicode whatever its bytes."""
-    return os.fsencode(path.removeprefix(workspace.config.cwd.rstrip("/") + "/")).decode(errors="replace")
+    """Relative to the shell's directory if it is inside, and valid Unicode whatever its bytes."""
+    return os.fsencode(path.removeprefix(workspace.shell_cwd.rstrip("/") + "/")).decode(errors="replace")

@@ -22,7 +22,7 @@ _SAMPLE = 100
 
 class GlobInput(Input):
     pattern: str
-    path: Annotated[str | None, described("Folder to search; default: the working directory")] = None
+    path: Annotated[str | None, described("Folder to search; default: the current one")] = None
 
 
 class Glob(PresentingTool[GlobInput]):
@@ -47,7 +47,7 @@ class Glob(PresentingTool[GlobInput]):
         return super().normalise(raw, workspace)
 
     async def run(self, arguments: GlobInput, call: Call) -> Output:
-        root, started = arguments.path or call.workspace.config.cwd, time.monotonic()
+        root, started = arguments.path or call.workspace.shell_cwd, time.monotonic()
         if not is_folder(root):
             raise ToolError(f"{root} is a file. Give a folder as the path.")
         names, total = await offload(BIG, _search, root, arguments.pattern, call.workspace)

@@ -27,7 +27,7 @@ class GrepInput(
     Input, rename={"after": "-A", "before": "-B", "around": "-C", "ignore_case": "-i", "numbers": "-n", "only": "-o"}
 ):
     pattern: str
-    path: Annotated[str | None, described("File or folder; default: the working directory")] = None
+    path: Annotated[str | None, described("File or folder; default: the current folder")] = None
     glob: Annotated[str | None, described('Only these files, as in "*.{ts,tsx}"')] = None
     type: Annotated[str | None, described("A ripgrep file type, such as py")] = None
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches"
@@ -55,7 +55,7 @@ class Grep(PresentingTool[GrepInput]):
     parallel = True
 
     async def run(self, arguments: GrepInput, call: Call) -> Output:
-        root = arguments.path or call.workspace.config.cwd
+        root = arguments.path or call.workspace.shell_cwd
         folder, file = (root, None) if is_folder(root) else os.path.split(root)
         around = arguments.context or arguments.around or 0
         search = Search(
@@ -96,19 +96,23 @@ class Grep(PresentingTool[GrepInput]):
 def _report(records: Records, search: Search, arguments: GrepInput, workspace: Workspace) -> Json:
     may_read = workspace.permissions.read_filter()
     files = {path: lines for path, lines in records.by_file().items() if may_read(path)}
-    detail: Json = {"mode": search.mode, "filenames": [], "numFiles": len(files), "totalFiles": len(files)}
+    detail: Json = {"mode": search.mode, "filenames": [], "numFiles": 0}
     if not records.complete:
         detail["incomplete"] = True
     if search.mode == "files_with_matches":
         newest = _in_order([(-modified(path), path) for path in files])
         names = _page((short_name(path, workspace) for _, path in newest), arguments, detail)
-        return detail | {"filenames": names, "numFiles": len(names)}
+        return detail | {"filenames": names, "numFiles": len(names), "totalFiles": len(files)}
     if search.mode == "count":
         counts = (f"{short_name(path, workspace)}:{int(files[path][0])}" for path in _in_order(list(files)))
         total = sum(int(lines[0]) for lines in files.values())
-        return detail | {"content": "\n".join(_page(counts, arguments, detail)), "numMatches": total}
+        return detail | {
+            "content": "\n".join(_page(counts, arguments, detail)),
+            "numMatches": total,
+            "numFiles": len(files),
+        }
     page = _page(_content(files, search, arguments.numbers, workspace), arguments, detail)
-    return detail | {"content": "\n".join(page), "numLines": len(page)}
+    return detail | {"content": "\n".join(page), "numLines": len(page), "totalLines": sum(map(len, files.values()))}
 
 
 def _in_order(items: list[T]) -> Iterator[T]:

@@ -67,10 +67,11 @@ class NotebookEdit(PresentingTool[NotebookEditInput]):
 
 def _apply(notebook: Json, arguments: NotebookEditInput) -> Json:
     cells: list[Json] = notebook["cells"]
-    ids = [id_of(cell, index) for index, cell in enumerate(cells)]
-    if arguments.cell_id and arguments.cell_id not in ids:
+    places = {f"cell-{index}": index for index in range(len(cells))}
+    places |= {id_of(cell, index): index for index, cell in enumerate(cells)}
+    if arguments.cell_id and arguments.cell_id not in places:
         raise ToolError(f"The notebook has no cell {arguments.cell_id!r}. Read it again for the ids.")
-    index = ids.index(arguments.cell_id) if arguments.cell_id else -1
+    index = places[arguments.cell_id] if arguments.cell_id else -1
     detail = {
         "notebook_path": arguments.notebook_path,
         "new_source": arguments.new_source,

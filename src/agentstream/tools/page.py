@@ -26,8 +26,8 @@ def read_page(chunks: Iterable[bytes], first: int, count: int | None, budget: in
     page: Json = {"content": "", "numLines": 0, "startLine": first, "totalLines": newlines + 1}
     if beyond > _COUNTED_BEYOND:
         page["totalIsLowerBound"] = True
-    if first > newlines + 1 or (first == 1 and not window):
-        return page | {"totalLines": newlines + 1 if first > 1 else 0}
+    if first > newlines + 1:
+        return page
     # A replacement mark is three times as long as the byte that it stands for.
     cleaned = window if window.isascii() else window.decode(errors="replace").encode()
     lines = cleaned[:budget].decode(errors="ignore").replace("\r\n", "\n").split("\n")
@@ -41,8 +41,10 @@ def read_page(chunks: Iterable[bytes], first: int, count: int | None, budget: in
         page["truncatedByTokenCap"] = True
     lines = lines[: min(fitting, count or fitting)]
     content = "\n".join(lines)
-    if "\0" in content or content.count("\ufffd") > window.count("\ufffd".encode()):
-        page["notText"] = True
+    if content.count("\ufffd") > window.count("\ufffd".encode()):
+        page["notText"] = "not_utf8"
+    elif "\0" in content:
+        page["notText"] = "nul"
     return page | {"content": content, "numLines": len(lines)}
 
 
@@ -55,8 +57,10 @@ def _after_line(chunk: bytes, lines: int) -> int:
 
 def show_page(page: Json) -> str:
     first, content, total = page.get("startLine", 1), page["content"], page.get("totalLines")
-    if content == "" and not page.get("numLines"):
-        return f"[The file has only {total:,} lines.]" if total else "[The file is empty.]"
+    if content == "" and first > (total or 1):
+        return f"[The file ends at line {total}.]"
+    if content == "" and total == 1:
+        return "[The file is empty.]"
     lines = content.split("\n")
     text = "\n".join([f"{number}\t{line}" for number, line in enumerate(lines, first)])
     last = first + len(lines) - 1
@@ -65,6 +69,8 @@ def show_page(page: Json) -> str:
     if page.get("truncatedByTokenCap") and last != total:
         over = "over " if page.get("totalIsLowerBound") else ""
         text += f"\n\n[Lines {first}-{last} of {over}{total}. Read on with offset={last + 1}.]"
-    if page.get("notText"):
-        text += "\n\n[The file is not all UTF-8 text. \ufffd stands for bytes that could not be decoded.]"
+    if page.get("notText") == "nul":
+        text += "\n\n[The file holds NUL bytes, so it may not be text.]"
+    elif page.get("notText"):
+        text += "\n\n[The file is not all UTF-8. \ufffd stands for bytes that could not be decoded.]"
     return text

@@ -35,7 +35,7 @@ class PresentingTool(BuiltinTool[Arguments]):
 def absolute(path: str, workspace: Workspace) -> str:
     if path == "~" or path.startswith("~/"):
         path = workspace.config.home + path[1:]
-    return "/" + os.path.normpath(os.path.join(workspace.config.cwd, path)).lstrip("/")
+    return "/" + os.path.normpath(os.path.join(workspace.shell_cwd, path)).lstrip("/")
 
 
 def counted(number: int, noun: str) -> str:

@@ -32,7 +32,7 @@ _BINARY = re.compile(
 class ReadInput(Input):
     file_path: str
     offset: Annotated[int, described("First line, from 1", ge=0)] | None = None
-    limit: Annotated[int, described("Number of lines", ge=1)] | None = None
+    limit: Annotated[int, described("Number of lines", ge=0)] | None = None
     pages: Annotated[str | None, described('PDF pages, such as "3" or "1-20"')] = None
     allow_large: Annotated[bool, described("Up to 400 KB")] = False
 
@@ -102,14 +102,14 @@ def _read_text(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
         encoding = Encoding.of(start)
         rest = iter(lambda: stream.read(PIECE if file.size > PIECE else 8192) or b"", b"")
         chunks = encoding.stream(itertools.chain([start[len(encoding.mark) :]], rest))
-        page = read_page(chunks, arguments.offset or 1, arguments.limit, _budget(arguments))
+        page = read_page(chunks, arguments.offset or 1, arguments.limit or None, _budget(arguments))
     return {"type": "text", "file": {"filePath": file.path, **page}}, file.state(start)
 
 
 def _read_notebook(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
     data, first = file.read(LARGEST_NOTEBOOK), arguments.offset or 1
     notebook = parse_notebook(data)
-    cells = read_cells(notebook, first, arguments.limit, _budget(arguments))
+    cells = read_cells(notebook, first, arguments.limit or None, _budget(arguments))
     more = {"nextCell": first + len(cells)} if first + len(cells) <= len(notebook["cells"]) else {}
     return {"type": "notebook", "file": {"filePath": file.path, "cells": cells, **more}}, file.state(data)
 

@@ -22,6 +22,18 @@ def _fold(text: bytes, folds: Folds) -> bytes:
     return text
 
 
+def _curled(new: bytes, start: int, end: int, match: bytes) -> bytes:
+    """That part of the new text, with curly quotes of each kind that the matched text had only as curly ones."""
+    part = bytearray()
+    for at in range(start, end):
+        byte = new[at : at + 1]
+        pair = [curly for curly, straight in _QUOTES.items() if straight == byte]
+        if pair and byte not in match and any(curly in match for curly in pair):
+            byte = pair[0] if new[max(at - 1, 0) : at] in b" \t\n([{" else pair[1]
+        part += byte
+    return bytes(part)
+
+
 class _Folded:
     """Text with each of some sequences shortened to one byte, and the way back to places in the original."""
 
@@ -71,6 +83,7 @@ class Replacement:
             self._folded, self._old = _Folded(text, folds), _fold(old, folds)
             self._first = find(self._folded.text, self._old)
             if self._first >= 0:
+                self._folds = folds
                 break
         else:
             hint = " The file has bytes that are not UTF-8: match text beside them." if "\ufffd" in old_string else ""
@@ -88,12 +101,16 @@ class Replacement:
             ) from None
 
     def apply(self) -> bytes:
-        text, folded, old, new = self._text, self._folded, self._old, self._new
+        text, folded, old, new, at = self._text, self._folded, self._old, self._new, self._first
         # What both strings begin and end with stays as the file has it.
         head, tail = common_ends(old, new) if self._adapts else (0, 0)
-        new = new[head : len(new) - tail]
+        if self._folds.keys() & _QUOTES:
+            match = _Folded(text, self._folds)
+            new = _curled(new, head, len(new) - tail, text[match.unfold(at) : match.unfold(at + len(old))])
+        else:
+            new = new[head : len(new) - tail]
         adapts = self._adapts and b"\n" in new and find(text, b"\r\n") >= 0
-        result, copied, at = io.BytesIO(), 0, self._first
+        result, copied = io.BytesIO(), 0
         while at >= 0:
             checkpoint()
             start, end = folded.unfold(at + head), folded.unfold(at + len(old) - tail)
