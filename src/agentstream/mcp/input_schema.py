@@ -1,0 +1,157 @@
+"""A tool's input schema: deriving it from Python types, and judging it as the API will."""
+
+import re
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from agentstream.wire.json import Json
+
+_KINDS: dict[Any, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    NoneType: "null",
+}
+_WRAPPERS = ("Required", "NotRequired", "ReadOnly")
+_REMARKS = frozenset(("description", "title", "default", "examples"))
+
+
+def from_declaration(declared: Any) -> Json:
+    """The JSON Schema for what `@tool` was given: a schema, a dict of Python types, a TypedDict or a pydantic model."""
+    if isinstance(declared, dict):
+        kind = declared.get("type")
+        if kind == "object" or (isinstance(kind, str) and "properties" in declared):
+            return declared
+        properties = {name: _from_type(hint, ()) for name, hint in declared.items()}
+        return {"type": "object", "properties": properties, "required": list(properties)}
+    if hasattr(declared, "model_json_schema"):
+        return dict(declared.model_json_schema())
+    return _from_type(declared, ()) if _is_typed_dict(declared) else {"type": "object", "properties": {}}
+
+
+def _is_typed_dict(hint: Any) -> bool:
+    return hasattr(hint, "__required_keys__")  # typing.is_typeddict misses those of typing_extensions.
+
+
+def _wrapper(hint: Any) -> str | None:
+    name = getattr(get_origin(hint), "_name", None)
+    return name if name in _WRAPPERS else None
+
+
+def _from_type(hint: Any, enclosing: tuple[Any, ...]) -> Json:
+    if isinstance(hint, dict):
+        return hint
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated or _wrapper(hint):
+        description = next((note for note in arguments[1:] if isinstance(note, str)), None)
+        return _from_type(arguments[0], enclosing) | ({"description": description} if description else {})
+    if origin in (Union, UnionType):
+        choices = [_from_type(choice, enclosing) for choice in arguments if choice is not NoneType]
+        return choices[0] if len(choices) == 1 else {"anyOf": choices}
+    if origin is Literal and all(type(value) in _KINDS for value in arguments):
+        kinds = {_KINDS[type(value)] for value in arguments}
+        return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": list(arguments)}
+    if origin is list and arguments:
+        return {"type": "array", "items": _from_type(arguments[0], enclosing)}
+    if _is_typed_dict(hint):
+        return {"type": "object"} if hint in enclosing else _from_typed_dict(hint, (*enclosing, hint))
+    return {"type": next((kind for python, kind in _KINDS.items() if python is (origin or hint)), "string")}
+
+
+def _from_typed_dict(declared: Any, enclosing: tuple[Any, ...]) -> Json:
+    hints = get_type_hints(declared, include_extras=True)
+    properties = {name: _from_type(hint, enclosing) for name, hint in hints.items()}
+    required = sorted(name for name, hint in hints.items() if _is_required(hint, name in declared.__required_keys__))
+    return {"type": "object", "properties": properties} | ({"required": required} if required else {})
+
+
+def _is_required(hint: Any, by_default: bool) -> bool:
+    """`__required_keys__` cannot see markers in postponed annotations."""
+    while get_origin(hint) is Annotated or _wrapper(hint) == "ReadOnly":
+        hint = get_args(hint)[0]
+    return _wrapper(hint) == "Required" if _wrapper(hint) else by_default
+
+
+def plainly_fits(schema: Any, value: Any) -> bool:
+    """True if the value is certainly valid. Anything else is left to jsonschema, which is slow to import and to run."""
+    if type(schema) is not dict:
+        return schema is True
+    kind = _KINDS.get(type(value))
+    for keyword, rule in schema.items():
+        if keyword == "type":
+            fits = rule == kind or (rule == "number" and kind == "integer")
+        elif keyword == "properties":
+            fits = kind == "object" and all(plainly_fits(rule[name], value[name]) for name in value if name in rule)
+        elif keyword == "required":
+            fits = kind == "object" and all(name in value for name in rule)
+        elif keyword == "items":
+            fits = kind == "array" and all(plainly_fits(rule, item) for item in value)
+        elif keyword == "anyOf":
+            fits = any(plainly_fits(choice, value) for choice in rule)
+        elif keyword == "enum":
+            fits = kind == "string" and value in rule
+        else:
+            fits = keyword in _REMARKS
+        if not fits:
+            return False
+    return True
+
+
+_Kind = Literal["string", "integer", "number", "boolean", "array", "object", "null"]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Schema(msgspec.Struct, rename="camel"):
+    """The shapes that JSON Schema 2020-12 demands of its common keywords. Servers often use an older draft's."""
+
+    type: _Kind | list[_Kind] = "object"
+    description: str = ""
+    title: str = ""
+    properties: "dict[str, _Schema | bool]" = {}
+    pattern_properties: "dict[str, _Schema | bool]" = {}
+    defs: "dict[str, _Schema | bool]" = msgspec.field(default={}, name="$defs")
+    definitions: "dict[str, _Schema | bool]" = {}
+    ref: str = msgspec.field(default="", name="$ref")
+    additional_properties: "_Schema | bool" = True
+    items: "_Schema | bool" = True
+    negation: "_Schema | bool" = msgspec.field(default=False, name="not")
+    prefix_items: "tuple[_Schema | bool, ...]" = ()
+    any_of: "tuple[_Schema | bool, ...]" = ()
+    one_of: "tuple[_Schema | bool, ...]" = ()
+    all_of: "tuple[_Schema | bool, ...]" = ()
+    required: tuple[str, ...] = ()
+    enum: tuple[Any, ...] = ()
+    examples: tuple[Any, ...] = ()
+    pattern: str = ""
+    format: str = ""
+    minimum: float = 0
+    maximum: float = 0
+    exclusive_minimum: float = 0
+    exclusive_maximum: float = 0
+    min_length: _Count = 0
+    max_length: _Count = 0
+    min_items: _Count = 0
+    max_items: _Count = 0
+    unique_items: bool = False
+
+
+def objection(schema: Json) -> str | None:
+    """Why the API would refuse a whole request for this one schema."""
+    try:
+        parsed = msgspec.convert(schema, _Schema)
+    except (msgspec.ValidationError, RecursionError) as error:
+        return f"its input schema is not JSON Schema 2020-12: {error}"
+    if parsed.type != "object":
+        return "its input schema does not have the type 'object'"
+    for keyword in ("oneOf", "allOf", "anyOf"):
+        if keyword in schema:
+            return f"its input schema has {keyword} at the top level"
+    for name in parsed.properties:
+        if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name):
+            return f"its parameter name {name[:80]!r} is not 1 to 64 ASCII letters, digits, '_', '.' or '-'"
+    return None

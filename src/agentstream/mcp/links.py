@@ -1,0 +1,41 @@
+"""From a server's configuration, whose shape has been checked, to a link."""
+
+from typing import Any
+
+from agentstream.config.resolved import Config
+from agentstream.mcp.rpc import HostLink, Link, ServerError
+from agentstream.model.http import imported
+from agentstream.runtime.children import Children
+from agentstream.wire.host import Host
+from agentstream.wire.json import Json
+
+_PACKAGE = "agentstream.mcp.package"
+
+
+def transport_of(server: Json) -> str:
+    return str(server.get("type", "stdio"))
+
+
+async def open_link(name: str, server: Json, config: Config, host: Host, children: Children) -> Link:
+    match kind := transport_of(server):
+        case "sdk":
+            return HostLink(host, name) if server.get("instance") is None else await open_object(server["instance"])
+        case "stdio":
+            from agentstream.mcp.stdio import StdioChannel
+
+            env = {**config.child_env, "CLAUDE_PROJECT_DIR": config.cwd, **server.get("env", {})}
+            return StdioChannel(children, [server["command"], *server.get("args", ())], config.cwd, env)
+        case "http" | "sse":
+            if not server["url"].lower().startswith(("http://", "https://")):
+                raise ServerError("Its url does not start with http:// or https://")
+            link: Link = (await imported(_PACKAGE)).HttpChannel(kind, server["url"], server.get("headers", {}))
+            return link
+    raise ServerError(f"Its type is {kind!r}, not 'stdio', 'http', 'sse' or 'sdk'")
+
+
+async def open_object(instance: Any) -> Link:
+    """Run a caller's own server object, low-level or high-level."""
+    if not hasattr(instance, "run"):
+        raise ServerError(f"Its instance is a {type(instance).__name__}, not a server of the mcp package")
+    link: Link = (await imported(_PACKAGE)).serve_object(instance)
+    return link

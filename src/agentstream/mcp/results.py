@@ -1,0 +1,112 @@
+"""From the result of `tools/call` to what the API accepts. What cannot be shown is named, never dropped in silence."""
+
+import binascii
+from typing import Any
+
+from agentstream.runtime.offload import offload
+from agentstream.tools import media
+from agentstream.tools.base import Output, ToolError
+from agentstream.tools.output import bounded
+from agentstream.tools.workspace import Workspace
+from agentstream.wire.json import Json, encode, text_block
+
+_MOST_IMAGES = 20
+_MOST_BLOCKS = 1000
+_NOTHING = "(The tool returned no content.)"
+
+Part = str | bytes
+"""Text, or an image or PDF that is yet to be checked."""
+
+
+async def to_output(result: Json, workspace: Workspace, limit: int) -> Output:
+    """Raises ToolError for an error result, which the API takes only as text."""
+    parts = _parts(result)
+    texts = [part for part in parts if isinstance(part, str)]
+    length = sum(map(len, texts))
+    if result.get("isError"):
+        raise ToolError(await offload(length, bounded, "\n".join(texts), workspace, limit) or "The tool failed.")
+    if length > limit or len(texts) > _MOST_BLOCKS:
+        preview = await offload(length, bounded, "\n".join(texts), workspace, limit)
+        parts = [preview, *(part for part in parts if isinstance(part, bytes))]
+    blocks: list[Json] = []
+    for part in parts or [_NOTHING]:
+        blocks += [text_block(part)] if isinstance(part, str) else await _media_blocks(part, workspace)
+    # Copies, so that a hook which edits its `tool_response` in place does not edit the history.
+    return Output(blocks, [dict(block) for block in blocks])
+
+
+async def _media_blocks(data: bytes, workspace: Workspace) -> list[Json]:
+    try:
+        if not _is_pdf(data):
+            return [(await media.image_block(data, workspace))[0]]
+        block, _, last, total = await media.pdf_block(data, None, workspace)
+    except ToolError as error:
+        return [_refused(error)]
+    return [block] if last == total else [block, text_block(f"[Pages {last + 1} to {total} were left out.]")]
+
+
+def to_blocks(result: Json) -> list[Json]:
+    """For a result that a hook has put in the place of one that was already bounded and counted."""
+    blocks = []
+    for part in _parts(result) or [_NOTHING]:
+        try:
+            blocks.append(text_block(part) if isinstance(part, str) else media.verified(part, _is_pdf(part)))
+        except ToolError as error:
+            blocks.append(_refused(error))
+    return blocks
+
+
+def _is_pdf(data: bytes) -> bool:
+    return data.startswith(b"%PDF-")
+
+
+def _refused(error: ToolError) -> Json:
+    return text_block(f"[An attachment was left out. {error}]")
+
+
+def _parts(result: Json) -> list[Part]:
+    content = result.get("content") or []
+    blocks = content if isinstance(content, list) else [content]
+    structured = result.get("structuredContent")
+    if structured is not None and not (result.get("isError") and blocks):
+        # The text is by convention a copy of it.
+        blocks = [encode(structured).decode(), *(block for block in blocks if not _is_text(block))]
+    parts: list[Part] = []
+    images = 0
+    for part in map(_part, blocks):
+        images += isinstance(part, bytes)
+        if (images <= _MOST_IMAGES) if isinstance(part, bytes) else (part and not part.isspace()):
+            parts.append(part)
+    if images > _MOST_IMAGES:
+        parts.append(f"[{images - _MOST_IMAGES} more images were left out.]")
+    return parts
+
+
+def _is_text(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "text"
+
+
+def _part(block: Any) -> Part:
+    match block:
+        case str(text) | {"type": "text", "text": str(text)} | {"type": "resource", "resource": {"text": str(text)}}:
+            return text
+        case {"type": "image", "data": str(data)} | {"type": "image" | "document", "source": {"data": str(data)}}:
+            return _decoded(data)
+        case {"type": "resource", "resource": {"blob": str(data)} as resource}:
+            kind = str(resource.get("mimeType", "unknown type"))
+            if kind.startswith(("image/", "application/pdf", "text/")):
+                part = _decoded(data)
+                return part.decode(errors="replace") if isinstance(part, bytes) and kind.startswith("text/") else part
+            return f"[The binary resource {resource.get('uri')} ({kind}) was left out.]"
+        case {"type": "resource_link"}:
+            return "\n".join(str(block[key]) for key in ("name", "uri", "description") if block.get(key))
+        case {"type": "audio"}:
+            return "[Audio was left out: the model cannot hear it.]"
+    return f"[Content of a form that is not known was left out: {block!r:.200}]"
+
+
+def _decoded(data: str) -> Part:
+    try:
+        return binascii.a2b_base64(data.partition(",")[2] if data.startswith("data:") else data)
+    except ValueError:
+        return "[An attachment was left out. It is not base64.]"

@@ -1,0 +1,87 @@
+"""A server that is a child process, with one message on each line of its standard input and output.
+
+The `mcp` package is not used here: importing it takes longer than starting most servers.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import anyio
+
+from agentstream.mcp.rpc import MAX_MESSAGE_BYTES, Channel, ServerError
+from agentstream.runtime.children import Children
+from agentstream.wire.json import decode, encode
+
+_STDERR_KEPT = 1000
+_LAST_WORDS = 0.2
+"""Seconds between a server's exit and the end of its output, whichever comes first, before we stop waiting."""
+
+
+class StdioChannel(Channel):
+    def __init__(self, children: Children, argv: list[str], cwd: str, env: Mapping[str, str]) -> None:
+        try:
+            self._child = children.spawn(argv, cwd=cwd, env=env, stdin=True, split_stderr=True)
+        except OSError as error:
+            raise ServerError(f"Cannot start {argv[0]!r}: {error.strerror}") from None
+        self._stderr = b""
+        self._unasked = 0
+        """Bytes read since the last answer."""
+        self._status: int | None = None
+        super().__init__()
+
+    def close(self) -> None:
+        super().close()
+        self._child.kill()
+
+    async def _carry(self) -> None:
+        try:
+            async with anyio.create_task_group() as writing:
+                writing.start_soon(self._write)
+                async with anyio.create_task_group() as reading:
+                    reading.start_soon(self._read_stderr)
+                    reading.start_soon(self._watch, reading.cancel_scope)
+                    await self._read()
+                    reading.cancel_scope.deadline = anyio.current_time() + _LAST_WORDS
+                writing.cancel_scope.cancel()
+        finally:
+            self._child.kill()
+        ending = "closed its output" if self._status is None else f"exited with status {self._status}"
+        said = self._stderr.decode(errors="replace").strip()
+        raise ServerError(f"The server {ending}: {said}" if said else f"The server {ending}")
+
+    async def _watch(self, reading: anyio.CancelScope) -> None:
+        self._status = await self._child.wait()
+        reading.deadline = anyio.current_time() + _LAST_WORDS  # What it started may keep the pipes open.
+
+    async def _write(self) -> None:
+        with suppress(BrokenPipeError):  # The reader will learn why.
+            while True:
+                await self._child.write(encode(await self._next()) + b"\n")
+
+    async def _read_stderr(self) -> None:
+        while data := await self._child.read_stderr():
+            self._stderr = (self._stderr + data)[-_STDERR_KEPT:]
+
+    async def _read(self) -> None:
+        unfinished = bytearray()
+        while data := await self._child.read():
+            self._unasked += len(data)
+            if self._unasked > MAX_MESSAGE_BYTES:
+                raise ServerError(f"The server wrote more than {MAX_MESSAGE_BYTES >> 20} MiB without giving an answer")
+            unfinished += data
+            if b"\n" in data:
+                *lines, unfinished = unfinished.split(b"\n")
+                for line in lines:
+                    if b'"jsonrpc"' in line:  # Many servers also print banners and logs here.
+                        self._read_line(line)
+
+    def _read_line(self, line: bytearray) -> None:
+        try:
+            parsed = decode(line.decode("utf-8-sig", "replace"))
+        except ValueError:
+            return
+        for message in parsed if isinstance(parsed, list) else [parsed]:
+            if isinstance(message, dict):
+                self._receive(message)
+        if self._outcomes:
+            self._unasked = 0
