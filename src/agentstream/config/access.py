@@ -2,6 +2,7 @@
 
 import os
 from functools import lru_cache
+from typing import cast
 
 from agentstream.config.settings import FILE_NAMES, Settings
 from agentstream.config.survey import Survey
@@ -30,14 +31,13 @@ def starting_mode(
                 raise ConfigurationError(f"The permission mode {mode} is forbidden by {key} in {layer.label}.")
     if options.permission_mode:
         return options.permission_mode
-    default: PermissionMode
     for layer, default in reversed(settings.each("defaultMode", "permissions")):
         if default in disabled:
             survey.warn(f"Ignored defaultMode in {layer.label}: {default} is disabled.")
         elif default == "bypassPermissions" and layer.source.name == "project":
             survey.warn(f"Ignored defaultMode in {layer.label}: a project's shared file cannot bypass permissions.")
         else:
-            return default
+            return cast(PermissionMode, default)
     return "default"
 
 

@@ -180,7 +180,7 @@ def _agent_servers(document: Document) -> list[str | dict[str, Any]] | None:
     """Names of the session's servers, and definitions of the agent's own."""
     value = document.structure("mcpServers")
     if value is None or isinstance(value, str):
-        return cast(Any, document.items("mcpServers"))
+        return list(document.items("mcpServers") or ()) or None
     from agentstream.config.servers import shaped_servers
 
     try:

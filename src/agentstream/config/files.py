@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from anyio.lowlevel import checkpoint
 
-from agentstream.config.survey import Source, Survey, is_within
+from agentstream.config.survey import Source, Survey
 from agentstream.errors import ConfigurationError
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ def resolve(survey: Survey, source: Source, path: str) -> str | None:
     real = os.path.realpath(path)
     if source.boundary is None or real == path:
         return real
-    if is_within(real, source.boundary):
+    if survey.reaches(source, real):
         return real if may_open(survey, real) else None
     survey.withhold(source, "a link that leads outside", path)
     return None

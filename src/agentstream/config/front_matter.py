@@ -4,22 +4,24 @@ It looks like YAML, and what people type often is not: `description: Use when: a
 `paths: *.py`. So a field stays text until it is asked for, and is then read as the type that its key calls for.
 """
 
-import json
 import re
 import textwrap
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from agentstream.config.files import BadFile, as_text
+from agentstream.wire.json import clean, decode
 
+_LIMIT = 32_000
 _OPENING = re.compile(r"(?:[ \t]*\n)*+([ \t]*)---+[ \t]*\n")
 _KEY = re.compile(r"""([ \t]*+)["']?([A-Za-z][\w-]*+)["']?[ \t]*+:(?!//)(.*)""")
 _BLOCK = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
 _QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*+)"|'((?:[^']|'')*+)')\s*+(?:#.*)?""", re.DOTALL)
-_LIST_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|(?<!\w)'[^']*+'|(?<!\S)#.*|[][(){},]""")
+_LIST_TOKEN = re.compile(r"""(?<![^\s,])(?:"(?:[^"\\]|\\.)*+"|'[^']*+')|(?<!\S)#.*|[^][(){},"'\s]+|[\s\S]""")
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 # A slip in one of these must not pass for more description: the limit that it sets would be lost.
-_LIMITS = {"tools", "disallowedtools", "allowedtools", "permissionmode", "maxturns", "disablemodelinvocation", "paths"}
-_KNOWN = _LIMITS | {"name", "description", "model", "argumenthint", "userinvocable"}
+_GUARDS = {"tools", "disallowedtools", "allowedtools", "permissionmode", "maxturns", "disablemodelinvocation", "paths"}
+_KNOWN = _GUARDS | {"name", "description", "model", "argumenthint", "userinvocable"}
 
 
 def _plain_key(key: str) -> str:
@@ -44,6 +46,8 @@ class Document:
             if closing is None:
                 if _KEY.match(rest.lstrip()):
                     raise BadFile("the front matter has no closing ---", first_line - 1)
+            elif closing.start() > _LIMIT:
+                raise BadFile(f"the front matter is longer than {_LIMIT:,} characters", first_line - 1)
             else:
                 lines = textwrap.dedent(rest[: closing.start()]).split("\n")
                 # Two rules with prose between them are not front matter.
@@ -70,18 +74,19 @@ class Document:
     def _is_slip(key: str, above: _Field) -> bool:
         """Whether an indented key is a field of its own, rather than part of the one above."""
         value = above.lines[0]
-        return _plain_key(key) in _KNOWN and bool(value) and not _BLOCK.fullmatch(value)
+        is_open_quote = value.startswith(("'", '"')) and not _QUOTED.fullmatch(value)
+        return _plain_key(key) in _KNOWN and bool(value) and not is_open_quote and not _BLOCK.fullmatch(value)
 
     @staticmethod
     def _runs_on(name: str, line: str) -> bool:
-        return name == "description" and _plain_key(re.split(r"[\s=]", line, maxsplit=1)[0]) not in _LIMITS
+        return name == "description" and _plain_key(re.split(r"[\s=]", line, maxsplit=1)[0]) not in _GUARDS
 
     def _field(self, key: str) -> _Field | None:
-        first, *others = self._fields.get(_plain_key(key)) or [None]
-        for other in others:
-            if first and other and "".join(other.lines).strip() != "".join(first.lines).strip():
+        fields = self._fields.get(_plain_key(key), [])
+        for other in fields[1:]:
+            if "".join(other.lines).strip() != "".join(fields[0].lines).strip():
                 raise BadFile(f"{key} is given twice", other.line)
-        return first
+        return fields[0] if fields else None
 
     def fault(self, key: str, reason: str) -> BadFile:
         field = self._field(key)
@@ -98,8 +103,7 @@ class Document:
         if block := _BLOCK.fullmatch(first):
             value = textwrap.dedent("\n".join(line.rstrip() for line in rest)).strip()
             return (value if block[1] == "|" else _folded(value.split("\n"))) or None
-        value = _folded(field.lines)
-        if _QUOTED.fullmatch(value):
+        if _QUOTED.fullmatch(value := "\n".join(field.lines).strip()):
             return _unquoted(value) or None
         # `#12` is more often an issue than a comment.
         value = _folded([re.split(r"(?<!\S)#(?!\S)", line, maxsplit=1)[0] for line in field.lines])
@@ -133,9 +137,12 @@ class Document:
         if field is None or self.text(key) is None:
             return None
         lines = [line.strip() for line in field.lines[bool(_BLOCK.fullmatch(field.lines[0])) :]]
-        parts = [part for line in lines for part in _split_commas(line.removeprefix("-"), drop_brackets=True)]
+        if "".join(lines).startswith("["):
+            parts = _split_commas("\n".join(lines).strip()[1:])
+        else:
+            parts = [part for line in lines for part in _split_commas(line.removeprefix("-"))]
         if len(parts) == 1:
-            parts = _split_commas(_unquoted(parts[0]), drop_brackets=False)
+            parts = _split_commas(_unquoted(parts[0]))
         return [item for part in parts if (item := _unquoted(part))]
 
     def structure(self, key: str) -> Any:
@@ -148,8 +155,8 @@ class Document:
         try:
             if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(source)):
                 raise self.fault(key, "may not use YAML aliases")
-            return yaml.safe_load(source)["value"]
-        except (yaml.YAMLError, RecursionError) as error:
+            return clean(yaml.load(source, yaml.BaseLoader)["value"])
+        except (yaml.YAMLError, RecursionError, OverflowError) as error:
             mark = getattr(error, "problem_mark", None)
             raise BadFile(f"{key} is not valid YAML", field.line + (mark.line if mark else 0)) from None
 
@@ -165,25 +172,25 @@ def _unquoted(value: str) -> str:
     if quoted is None:
         return value
     if quoted[1] is None:
-        return quoted[2].replace("''", "'")
-    try:
-        return str(json.loads(f'"{quoted[1]}"', strict=False)).encode(errors="replace").decode()
-    except ValueError:
-        return quoted[1]  # A backslash that escapes nothing, as in a regular expression.
+        return _folded(quoted[2].replace("''", "'").split("\n"))
+    with suppress(ValueError):
+        return str(decode(f'"{quoted[1]}"'))
+    import yaml  # It has more escapes than JSON, and lines that wrap.
+
+    with suppress(yaml.YAMLError, ValueError, OverflowError):
+        return clean(str(yaml.load(f'"{quoted[1]}"', yaml.BaseLoader)))
+    return _folded(quoted[1].split("\n"))  # A backslash that escapes nothing, as in a regular expression.
 
 
-def _split_commas(line: str, *, drop_brackets: bool) -> list[str]:
-    """Split one line at the commas outside quotes, parentheses and braces."""
-    line = line.strip()
-    parts, depth = [], 0
-    start, end = int(drop_brackets and line.startswith("[")), len(line)
-    for token in _LIST_TOKEN.finditer(line, start):
-        mark = token[0][0]
-        if depth == 0 and mark in "#]":
-            end = token.start()
+def _split_commas(text: str) -> list[str]:
+    """Split at the commas outside quotes and brackets, up to a bracket that was not opened. Comments are dropped."""
+    parts, depth = [""], 0
+    for token in _LIST_TOKEN.findall(text):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if depth < 0 and token == "]":
             break
-        depth += (mark in "([{") - (mark in ")]}")
-        if depth == 0 and mark == ",":
-            parts.append(line[start : token.start()])
-            start = token.end()
-    return [bare for part in [*parts, line[start:end]] if (bare := part.strip())]
+        if depth == 0 and token == ",":
+            parts.append("")
+        elif not token.startswith("#"):
+            parts[-1] += token
+    return [bare for part in parts if (bare := " ".join(map(str.strip, part.split("\n"))).strip())]

@@ -72,9 +72,11 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
         hooks = collect_hooks(survey, settings, plugin_layers)
     sandbox = None
     if options.sandbox or settings.get("sandbox") is not None:
-        from agentstream.config.sandbox import merge_sandbox
+        from agentstream.config.sandbox import guard_rules, merge_sandbox
 
         sandbox = merge_sandbox(survey, settings, options.sandbox)
+        if sandbox and mode != "bypassPermissions":
+            survey.rules += guard_rules(settings)
 
     excludes = tuple(settings.joined("claudeMdExcludes"))
     memory, path_rules = await _memory(survey, sources, excludes)

@@ -12,6 +12,7 @@ from agentstream.config.memory_places import Place, places_in
 from agentstream.config.resolved import Config, Memory, PathRule
 from agentstream.config.survey import Source, Survey, is_within
 from agentstream.errors import ConfigurationError
+from agentstream.policy.rules import MAX_PATH_WILDCARDS
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -20,7 +21,7 @@ MOST_HOPS = 5
 _MOST_PATTERNS = 1000
 _AGENT_MEMORY_LINES = 200
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})")
-_SPAN_OR_IMPORT = re.compile(r"`[^`]*`|(?<![^\s(*_])@((?:\\ |[^\s`\0])+)")
+_SPAN_OR_IMPORT = re.compile(r"`[^`]*`|(?<![^\s(*_])@((?:\\ |[^\s`\\\0]++){1,99}+)")
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 
 
@@ -49,6 +50,8 @@ def _parse_rule(data: bytes) -> _Instructions:
             expanded.append(pattern.removeprefix(".") if pattern.startswith("./") else pattern)
         if len(patterns) + len(expanded) > _MOST_PATTERNS:
             raise document.fault("paths", f"makes more than {_MOST_PATTERNS} patterns")
+    if any(len(re.findall(r"\*+", pattern)) > MAX_PATH_WILDCARDS for pattern in expanded):
+        raise document.fault("paths", f"may have at most {MAX_PATH_WILDCARDS} wildcards in a pattern")
     return _Instructions(document.body, _imports(document.body), tuple(reversed(expanded)))
 
 
@@ -62,6 +65,17 @@ def _imports(text: str) -> tuple[str, ...]:
         elif not fence and "@" in line:
             found |= {path.replace("\\ ", " "): None for path in _SPAN_OR_IMPORT.findall(line) if path}
     return tuple(found)
+
+
+def _matches(patterns: tuple[str, ...], path: str) -> bool:
+    # Compiling the patterns of hundreds of rules would hold up the first Read, and most cannot match.
+    return any(clue in path for clue in _clues(patterns)) and _spec(patterns).match_file(path)
+
+
+@lru_cache(maxsize=4096)
+def _clues(patterns: tuple[str, ...]) -> list[str]:
+    """For each pattern, some text that any matching path holds."""
+    return [max(re.findall(r"[\w.-]*", pattern.partition("[")[0]), key=len) for pattern in patterns]
 
 
 @lru_cache(maxsize=1024)
@@ -102,7 +116,7 @@ class MemoryReader:
                     yield from self._with_imports(source, file[1], rule, self._seen)
 
     def _load(self, source: Source, real: str, is_rule: bool = False) -> _Instructions | None:
-        if self._excludes and source.name != "managed" and _spec(self._excludes).match_file(real):
+        if self._excludes and source.name != "managed" and _matches(self._excludes, real):
             return None
         return load(self._survey, real, _parse_rule if is_rule else _parse_memory)
 
@@ -114,21 +128,25 @@ class MemoryReader:
             return
         seen.add(real)
         yield Memory(real, source.name, file.text) if file.text else None
-        if file.imports and not survey.trust.get("project", True) and is_within(real, survey.cwd):
-            # Whoever led here, the file is the directory's, unless the directory holds the user's own configuration.
-            if source.name != "user" or not is_within(survey.config_dir, survey.cwd):
-                source = source._replace(boundary=survey.cwd)
+        if hops and source.name != "local" and self._is_strangers(real):
+            source = source._replace(boundary=survey.cwd)
         for name in file.imports:
             yield None
             target = self._find(name, os.path.dirname(real))
             if target is None or target in seen:
                 continue
-            if source.boundary is not None and not is_within(target, source.boundary):
+            if not survey.reaches(source, target):
                 survey.withhold(source, f"the import of {name:.200}", real)
             elif hops == MOST_HOPS:
                 survey.warn(f"Skipped {survey.shown(target)}: imports go no more than {MOST_HOPS} files deep.")
             elif may_open(survey, target):
                 yield from self._with_imports(source, target, self._load(source, target), seen, hops + 1)
+
+    def _is_strangers(self, real: str) -> bool:
+        """A file of an untrusted directory stays untrusted when a trusted file imports it."""
+        survey = self._survey
+        is_users = is_within(real, survey.config_dir)
+        return is_within(real, survey.cwd) and not is_users and not survey.trust.get("project")
 
     def _find(self, name: str, folder: str) -> str | None:
         """Most of what follows an @ is a person or a package, so a name that is no file is no fault."""
@@ -160,7 +178,7 @@ class NestedMemory:
         waiting = []
         for rule in self._waiting:
             relative = real_path.removeprefix(rule.root.rstrip("/") + "/")
-            if relative != real_path and _spec(rule.patterns).match_file(relative):
+            if relative != real_path and _matches(rule.patterns, relative):
                 found += [memory for memory in rule.memory if memory.path not in self._seen]
                 self._seen.update(memory.path for memory in rule.memory)
             else:

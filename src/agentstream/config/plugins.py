@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict
+
+import msgspec
 
 from agentstream.config.hooks import shaped_hooks
 from agentstream.config.json_files import decode_object, load_json, shaped
@@ -17,7 +19,7 @@ _KINDS = ("commands", "agents", "skills")
 
 
 class _Manifest(TypedDict, total=False):
-    name: str
+    name: Annotated[str, msgspec.Meta(pattern=r"^[^\s:\x00-\x1f]*$")]
     version: str
     commands: str | list[str]
     agents: str | list[str]

@@ -11,8 +11,10 @@ _SNIPPET = re.compile(r"^```![ \t]*\n((?:(?!```).*\n)*+)```|(?<!\S)!`([^`\n]+)`"
 _PLACEHOLDER = re.compile(r"(\\?)\$(?:ARGUMENTS\[(\d{1,4})\]|ARGUMENTS\b|(\d{1,4})(?!\w)|\{(CLAUDE_SKILL_DIR)\})")
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _HARMLESS = re.compile(r"[\w@%+=:,./ -]*")
-# Past any of these, counting quotes no longer tells how the shell will read a word.
-_INTRICATE = re.compile(r"[\\`#]|\$[({\['\"]|<<|\(\(|\[\[|\b(?:eval|let|ssh|xargs)\b|\s-\w*[ce]\s")
+# Past any of these, counting quotes no longer tells how a word will be read, or it may be read as a program.
+_INTRICATE = re.compile(
+    r"[\\`#]|\$[({\['\"]|<<|\(\(|\[\[|\s-\w*[ce]\s|(?<![\w.])(?:eval|let|xargs|awk|sed|(?:ba|da|k|s|z)?sh)\b"
+)
 
 
 def has_snippets(body: str) -> bool:

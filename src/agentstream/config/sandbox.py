@@ -1,6 +1,7 @@
 """The `sandbox` option merged with the settings' sandbox blocks. `tools.sandbox` enforces the result."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ from agentstream.config.json_files import shaped
 from agentstream.config.settings import Layer, Settings
 from agentstream.config.survey import Survey, is_within
 from agentstream.errors import ConfigurationError
+from agentstream.policy.rules import RuleText
 from agentstream.types import SandboxSettings
 from agentstream.wire.json import Json
 
@@ -86,10 +88,19 @@ def merge_sandbox(survey: Survey, settings: Settings, option: SandboxSettings | 
     if not given.get("enabled") and not any(block.get("enabled") for layer, block in blocks if layer.source.trusted):
         # Sandboxed commands run unasked by default, so switching the sandbox on would be a grant.
         merged["autoAllowBashIfSandboxed"] = False
-    for layer in settings.layers:
-        if layer.source.name == "option" and layer.path:
-            _add(merged, {"filesystem.denyWrite": [os.path.realpath(layer.path)]})
+    if files := _option_files(settings):
+        _add(merged, {"filesystem.denyWrite": files})
     return cast(SandboxSettings, _nested(merged))
+
+
+def guard_rules(settings: Settings) -> tuple[RuleText, ...]:
+    """A sandboxed agent must not quietly rewrite the file that configures its next run."""
+    escaped = (re.sub(r"([][*?\\])", r"\\\1", path) for path in _option_files(settings))
+    return tuple(RuleText("ask", f"Edit(/{path})", "/") for path in escaped)
+
+
+def _option_files(settings: Settings) -> list[str]:
+    return [os.path.realpath(layer.path) for layer in settings.layers if layer.source.name == "option" and layer.path]
 
 
 def _add(merged: Json, block: Json) -> None:

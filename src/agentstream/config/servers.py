@@ -79,7 +79,8 @@ class ServerList:
         self._managed = load_json(f"{places.MANAGED_DIR}/managed-mcp.json", parse_servers)
 
     def for_session(self, options: ClaudeAgentOptions, plugins: list[Layer]) -> dict[str, Json]:
-        survey, found = self._survey, {}
+        survey = self._survey
+        found: dict[str, Json] = {}
         if not options.strict_mcp_config:
             for layer in plugins:
                 servers = layer.values.get("mcpServers", {})

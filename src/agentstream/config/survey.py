@@ -79,6 +79,12 @@ class Survey:
             return self.home + path[1:]
         return os.path.join(start or self.cwd, path)
 
+    def reaches(self, source: Source, real: str) -> bool:
+        """Whether a source may import or link to a path. A folder above cwd may also use its own Markdown."""
+        if source.boundary is None or is_within(real, self.cwd):
+            return True
+        return is_within(real, source.boundary) and (real.endswith(".md") or os.path.isdir(real))
+
     def shown(self, path: str) -> str:
         return path.removeprefix(self.cwd + "/")
 

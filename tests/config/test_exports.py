@@ -1,0 +1,32 @@
+"""Every public name of claude-agent-sdk 0.2.205 is here, and its dataclasses begin with the same fields."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+import agentstream
+
+# Each name of its `__all__`; for a dataclass, the fields and their defaults.
+OFFICIAL = json.loads(Path(__file__).with_name("official_api.json").read_text())
+
+
+def spelled(field):
+    if field.default_factory is not dataclasses.MISSING:
+        return f"{field.name}={field.default_factory()!r}"
+    if field.default is dataclasses.MISSING:
+        return field.name
+    return f"{field.name}={field.default!r}" if isinstance(field.default, str | int | None) else f"{field.name}=..."
+
+
+def test_every_name_is_exported():
+    assert len(OFFICIAL) == 168
+    assert [name for name in OFFICIAL if name not in agentstream.__all__ or not hasattr(agentstream, name)] == []
+
+
+@pytest.mark.parametrize("name", [name for name, fields in OFFICIAL.items() if fields])
+def test_fields_keep_their_order_and_defaults(name):
+    ours, official = [spelled(field) for field in dataclasses.fields(getattr(agentstream, name))], OFFICIAL[name]
+    assert ours[: len(official)] == official
+    assert all("=" in addition for addition in ours[len(official) :])
