@@ -159,6 +159,12 @@ if TYPE_CHECKING:
     from agentstream.compat import override_sdk
     from agentstream.mcp.annotations import ToolAnnotations
     from agentstream.mcp.sdk import SdkMcpTool, create_sdk_mcp_server, tool
+    from agentstream.observe.logs import LogError, read_log
+    from agentstream.observe.page import render_html
+    from agentstream.observe.running import RunError, query_sync, run, run_sync
+    from agentstream.observe.summary import Summary, summarize
+    from agentstream.observe.telemetry import instrument, uninstrument
+    from agentstream.observe.terminal import Printer
     from agentstream.sessions.api import (
         ForkSessionResult,
         InMemorySessionStore,
@@ -184,9 +190,17 @@ if TYPE_CHECKING:
         tag_session,
         tag_session_via_store,
     )
+    from agentstream.wire.serialize import from_json, serialize_message, to_json
 
 # Modules that are imported when one of their names is first used.
 _LAZY = {
+    "agentstream.observe.telemetry": ("instrument", "uninstrument"),
+    "agentstream.observe.page": ("render_html",),
+    "agentstream.observe.terminal": ("Printer",),
+    "agentstream.observe.running": ("run", "run_sync", "query_sync", "RunError"),
+    "agentstream.observe.summary": ("summarize", "Summary"),
+    "agentstream.observe.logs": ("read_log", "LogError"),
+    "agentstream.wire.serialize": ("to_json", "from_json", "serialize_message"),
     "agentstream.mcp.annotations": ("ToolAnnotations",),
     "agentstream.sessions.api": (
         "list_sessions",
@@ -254,6 +268,7 @@ __all__ = [
     "HookJSONOutput",
     "HookMatcher",
     "InMemorySessionStore",
+    "LogError",
     "McpSdkServerConfig",
     "McpServerConfig",
     "McpServerConnectionStatus",
@@ -291,6 +306,7 @@ __all__ = [
     "PreToolUseHookInput",
     "PreToolUseHookSpecificOutput",
     "Prices",
+    "Printer",
     "ProcessError",
     "RateLimitEvent",
     "RateLimitInfo",
@@ -298,6 +314,7 @@ __all__ = [
     "RateLimitType",
     "ResultError",
     "ResultMessage",
+    "RunError",
     "SDKControlSetPermissionModeResponse",
     "SDKSessionInfo",
     "SandboxAwsPair",
@@ -336,6 +353,7 @@ __all__ = [
     "SubagentStartHookSpecificOutput",
     "SubagentStopHookInput",
     "SubagentStopHookSpecificOutput",
+    "Summary",
     "SystemInitData",
     "SystemInitMcpServer",
     "SystemInitPlugin",
@@ -373,6 +391,7 @@ __all__ = [
     "fold_session_summary",
     "fork_session",
     "fork_session_via_store",
+    "from_json",
     "get_session_info",
     "get_session_info_from_store",
     "get_session_messages",
@@ -380,6 +399,7 @@ __all__ = [
     "get_subagent_messages",
     "get_subagent_messages_from_store",
     "import_session_to_store",
+    "instrument",
     "list_sessions",
     "list_sessions_from_store",
     "list_subagents",
@@ -388,11 +408,20 @@ __all__ = [
     "parse_message",
     "project_key_for_directory",
     "query",
+    "query_sync",
+    "read_log",
     "rename_session",
     "rename_session_via_store",
+    "render_html",
+    "run",
+    "run_sync",
+    "serialize_message",
+    "summarize",
     "tag_session",
     "tag_session_via_store",
+    "to_json",
     "tool",
+    "uninstrument",
 ]
 
 

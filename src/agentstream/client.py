@@ -33,8 +33,9 @@ class ClaudeSDKClient:
 
     def __init__(self, options: ClaudeAgentOptions | None = None, transport: Transport | None = None) -> None:
         self.options = options or ClaudeAgentOptions()
-        self._transport = transport
-        self._connection: Connection | None = None
+        self._own_transport = transport
+        # Tracers read this attribute, by this name, to learn whether the client is connected.
+        self._transport: Connection | None = None
         self._finalizer: weakref.finalize[[], ClaudeSDKClient] | None = None
 
     async def connect(self, prompt: str | AsyncIterable[dict[str, Any]] | None = None) -> None:
@@ -42,23 +43,23 @@ class ClaudeSDKClient:
         from agentstream.backends.connection import Connection
 
         await self._disconnect()
-        connection = Connection(self.options, self._transport, UNREAD_LIMIT)
+        connection = Connection(self.options, self._own_transport, UNREAD_LIMIT)
         try:
             await connection.start(prompt, last=False)
         except BaseException:
             connection.abort()
             raise
-        self._connection = connection
+        self._transport = connection
         self._finalizer = weakref.finalize(self, connection.abort_from_anywhere)
 
     async def query(self, prompt: str | AsyncIterable[dict[str, Any]], session_id: str = "default") -> None:
         """Send a prompt. During a turn, it joins that turn at its next request or else begins the next."""
-        backend = self._connected().backend
+        connection = self._connected()
         if isinstance(prompt, str):
-            await backend.send(prompt_frame(prompt, session_id))
+            await connection.send(prompt_frame(prompt, session_id))
         else:
             async for frame in prompt:
-                await backend.send({"session_id": session_id, **frame})
+                await connection.send({"session_id": session_id, **frame})
 
     async def receive_messages(self) -> AsyncIterator[Message]:
         """Yield every message until `disconnect()`. Leaving the loop loses nothing and stops nothing."""
@@ -74,7 +75,7 @@ class ClaudeSDKClient:
             async for message in messages:
                 done = isinstance(message, ResultMessage)
                 yield message
-                if done and (self._connection is None or await self._is_answered(self._connection)):
+                if done and (self._transport is None or await self._is_answered(self._transport)):
                     return
         finally:
             # Closed here, it leaves the event loop no finalizer to run. A tracer's wrapper may have no `aclose`.
@@ -134,7 +135,7 @@ class ClaudeSDKClient:
         return False
 
     async def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._transport = self._transport, None
         if connection is None or self._finalizer is None:
             return
         try:
@@ -150,11 +151,11 @@ class ClaudeSDKClient:
         return await self._connected().backend.control({"subtype": subtype, **fields})
 
     def _connected(self) -> "Connection":
-        if self._connection is None:
+        if self._transport is None:
             raise CLIConnectionError("Not connected. Call connect() first, or use `async with`.")
-        if not self._connection.is_here():
+        if not self._transport.is_here():
             raise CLIConnectionError(
                 "This client was connected in another event loop, and its session lives there. "
                 "Use it from that loop, or connect again here with `resume`."
             )
-        return self._connection
+        return self._transport

@@ -72,13 +72,16 @@ class CallbackHost:
             return {}
         if not isinstance(output, dict):
             raise TypeError(f"a hook must return a dict, not {output!r:.60}")
-        return copied(clean({_KEYWORDS.get(key, key): value for key, value in output.items()}))
+        return copied(clean({_KEYWORDS.get(key) or key: value for key, value in output.items()}))
 
     async def mcp_message(self, server_name: str, message: Json) -> Json:
         return await self._servers.handle(server_name, message)
 
     def close(self) -> None:
         self._servers.close()
+
+    async def wait_closed(self) -> None:
+        await self._servers.wait_closed()
 
 
 async def _call(callback: Callable[..., Any], *arguments: Any) -> Any:

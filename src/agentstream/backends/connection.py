@@ -39,16 +39,21 @@ class Connection:
             raise TypeError(f"prompt must be a string or an async iterable of messages, not {type(prompt).__name__}")
         await self.backend.start()
         if isinstance(prompt, str):
-            await self.backend.send(prompt_frame(prompt))
+            await self.send(prompt_frame(prompt))
             if last:
                 await self.backend.end_input()
         elif prompt is not None:
             self._feeder = Task(self._feed, prompt, last)
 
+    async def send(self, frame: Json) -> None:
+        if self.outbox.tap:
+            self.outbox.tap.sent(frame)
+        await self.backend.send(frame)
+
     async def _feed(self, prompts: AsyncIterable[Json], last: bool) -> None:
         try:
             async for frame in prompts:
-                await self.backend.send(frame)
+                await self.send(frame)
             if last:
                 await self.backend.end_input()
         except Exception as error:
@@ -62,6 +67,8 @@ class Connection:
     async def close(self) -> None:
         try:
             await self.backend.close()
+            self._host.close()
+            await self._host.wait_closed()
         finally:
             self.abort()
 

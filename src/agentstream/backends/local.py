@@ -30,6 +30,7 @@ class LocalBackend:
         if self.outbox.closed:
             session.close()
             raise CLIConnectionError("The run was closed while it was starting.")
+        session.servers.start()
         self._task = Task(self._run, session)
 
     async def _run(self, session: Session) -> None:
@@ -37,6 +38,7 @@ class LocalBackend:
         try:
             await self._driver.run()
             session.close()
+            await session.servers.wait_closed()
             await session.children.wait_closed()
         except Exception as caught:
             error = caught

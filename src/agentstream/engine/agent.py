@@ -1,7 +1,7 @@
 """One agent, main or sub: its state, and how what it does reaches the stream and the transcript."""
 
 import hashlib
-import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentstream.config.memory import NestedMemory
@@ -14,11 +14,12 @@ from agentstream.model.exchange import Prefix, Reply
 from agentstream.model.history import tool_result
 from agentstream.sessions.transcript import Transcript
 from agentstream.tools.base import Output, Tool
+from agentstream.tools.media import recount
 from agentstream.tools.registry import BUILT_IN
 from agentstream.tools.workspace import Workspace
 from agentstream.types import PermissionMode
 from agentstream.wire.ids import new_id, timestamp
-from agentstream.wire.json import Json, encode, text_block, text_of
+from agentstream.wire.json import Json, as_blocks, encode, text_block, text_of
 
 if TYPE_CHECKING:
     from agentstream.engine.tasks import Job
@@ -50,7 +51,7 @@ class Agent:
         self.parent_tool_use_id = role and role.job.tool_use_id
         self.shows_text = role is None or session.options.forward_subagent_text
         folder = session.transcript.folder
-        output_dir = folder and os.path.join(folder, "tool-results")
+        output_dir = folder and f"{folder}/tool-results"
         self.workspace = Workspace(
             config, session.permissions, session.children, config.cwd, output_dir, session.tool_state
         )
@@ -109,10 +110,11 @@ class Agent:
         if self.shows_text:
             self.emit(frame)
 
-    def answer(self, tool_use_id: str, output: Output) -> None:
+    def answer(self, tool_use_id: str, output: Output, *, refused: bool = False) -> None:
         """Give a call its result."""
         content, uuid = [tool_result(tool_use_id, output.content, output.is_error)], new_id()
-        self.conversation.add_user(content, uuid, toolUseResult=output.detail)
+        denial = {"toolDenialKind": "user-rejected"} if refused else {}
+        self.conversation.add_user(content, uuid, toolUseResult=output.detail, **denial)
         self.emit_user(content, uuid, tool_use_result=None if self.role else output.detail)
         self.turn.num_turns += 1
         for note in output.notes:
@@ -129,6 +131,10 @@ class Agent:
         self.conversation.add_user(content, uuid, isMeta=True)
         self.emit_user(content, uuid, isSynthetic=True)
         self.turn.num_turns += 1
+
+    def recount_media(self, messages: Iterable[Json]) -> None:
+        """Tell the tools which images and documents the history holds, since a request has room for only so many."""
+        recount(self.workspace, (block for message in messages for block in as_blocks(message["content"])))
 
     def answer_with(self, value: Any) -> None:
         self.turn.structured_output, self.turn.text = value, encode(value).decode()

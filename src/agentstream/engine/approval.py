@@ -99,8 +99,10 @@ def _validated(agent: Agent, tool: Tool[Any], replacement: Any) -> Json:
 def _apply(agent: Agent, update: Json) -> None:
     session = agent.session
     try:
-        if update.get("mode") == "bypassPermissions" and not session.config.may_bypass:
-            raise ValueError("bypassPermissions was not enabled when the session began")
+        if reason := session.forbids(update.get("mode")):
+            raise ValueError(reason)
+        if session.config.managed_rules_only and update.get("behavior") == "allow":
+            raise ValueError("Only managed settings may give allow rules here.")
         session.permissions.apply(update)
         if update.get("destination") not in (None, "session", "cliArg"):
             from agentstream.config.saving import save_permission_update

@@ -4,6 +4,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from agentstream.config.resolved import CommandHook
+from agentstream.policy.decide import Verdict, decide
+from agentstream.policy.permissions import Permissions
+from agentstream.policy.rules import RuleText
 from agentstream.runtime.children import run_command
 from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json, decode, encode
@@ -17,6 +20,8 @@ BLOCKING_STATUS = 2
 async def run_command_hook(hook: CommandHook, agent: "Agent", hook_input: Json, subject: str | None) -> Json:
     """Run the command with the input on its stdin, and return its answer in the form of a callback's."""
     session, event = agent.session, hook_input["hook_event_name"]
+    if hook.condition and not _applies(hook.condition, agent, hook_input):
+        return {}
     shown = session.options.include_hook_events or event == "SessionStart"
     name = f"{event}:{subject}" if subject else event
     announce = partial(session.announce, hook_id=new_id(), hook_name=name, hook_event=event)
@@ -49,3 +54,18 @@ async def run_command_hook(hook: CommandHook, agent: "Agent", hook_input: Json, 
     if event in ("SessionStart", "UserPromptSubmit"):
         return {"hookSpecificOutput": {"additionalContext": stdout.strip()}}
     return {}
+
+
+def _applies(condition: str, agent: "Agent", hook_input: Json) -> bool:
+    """A condition is a permission rule, and selects the calls that it would catch as a deny rule."""
+    if "tool_input" not in hook_input:
+        return False
+    config = agent.session.config
+    rule = RuleText("deny", condition, config.cwd)
+    permissions = Permissions(
+        "bypassPermissions", (rule,), config.cwd, config.home, config.directories, config.config_dir
+    )
+    decision = decide(
+        permissions, hook_input["tool_name"], hook_input["tool_input"], shell_cwd=agent.workspace.shell_cwd
+    )
+    return decision.verdict is not Verdict.ALLOW

@@ -72,6 +72,7 @@ async def compact(agent: Agent, trigger: str, instructions: str | None, keep_fro
     conversation.set_prefix(conversation.prefix, conversation.prefix_key)
     brief(agent)
     _keep(agent, kept)
+    agent.recount_media(kept)
     agent.nested_memory = NestedMemory(session.config)
     await conversation.transcript.commit()
 

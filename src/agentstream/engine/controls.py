@@ -7,7 +7,7 @@ from typing import get_args
 from agentstream.engine.context_usage import context_usage
 from agentstream.engine.driver import Driver
 from agentstream.engine.instructions import agent_types
-from agentstream.engine.intake import LOCAL_COMMANDS
+from agentstream.engine.intake import LOCAL_COMMANDS, user_commands
 from agentstream.engine.tasks import AGENT_TASK
 from agentstream.errors import ConfigurationError, ControlError
 from agentstream.model.catalog import listed_models, resolve_model
@@ -28,7 +28,7 @@ async def _initialize(driver: Driver, request: Json) -> Json:
     commands = [{"name": name, "description": text, "argumentHint": ""} for name, text in LOCAL_COMMANDS.items()]
     commands += [
         {"name": name, "description": prompt.description, "argumentHint": prompt.argument_hint}
-        for name, prompt in {**config.skills, **config.commands}.items()
+        for name, prompt in user_commands(config).items()
     ]
     return {
         "commands": commands,
@@ -43,6 +43,7 @@ async def _initialize(driver: Driver, request: Json) -> Json:
         "session_state": "running" if driver.busy else "idle",
         "capabilities": [],
         "hook_on_failure_supported": True,
+        "resumes_deferred_tool": driver.began_with_deferred_call,
     }
 
 
@@ -66,8 +67,8 @@ async def _set_permission_mode(driver: Driver, request: Json) -> Json:
     mode = request.get("mode")
     if mode is None or mode not in get_args(PermissionMode):
         raise ControlError(f"Unknown permission mode {mode!r}. Choose from {', '.join(get_args(PermissionMode))}.")
-    if mode == "bypassPermissions" and not driver.session.config.may_bypass:
-        raise ControlError("Only a session that began in bypassPermissions can return to it.")
+    if reason := driver.session.forbids(mode):
+        raise ControlError(reason)
     driver.session.set_mode(mode)
     return {"mode": mode}
 

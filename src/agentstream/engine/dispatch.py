@@ -20,8 +20,6 @@ from agentstream.wire.json import Json, clean, copied, text_of
 
 MAX_PARALLEL = 10
 
-_PENDING = error_output("")
-
 
 @dataclass(slots=True)
 class Answer:
@@ -31,7 +29,8 @@ class Answer:
     name: str
     input: Json
     tool: Tool[Any] | None
-    output: Output = _PENDING
+    output: Output | None = None
+    refused: bool = False
 
     def for_hooks(self) -> Json:
         return {"tool_name": self.name, "tool_input": self.input, "tool_use_id": self.id}
@@ -51,16 +50,16 @@ async def run_tools(agent: Agent, calls: list[Json], broken_inputs: dict[str, st
     for batch in _batches(agent, answers):
         await _run_batch(agent, batch)
 
-    turn, done = agent.turn, [answer for answer in answers if answer.output is not _PENDING]
-    for answer in done:
-        if answer.output.message:
+    turn = agent.turn
+    for answer in answers:
+        if answer.output and answer.output.message:
             agent.nudge(answer.output.message)
     if turn.deferred:
         turn.halt = turn.halt or DEFERRED
     elif "PostToolBatch" in agent.session.hooks and not turn.halt:
-        reports = [answer.for_hooks() | {"tool_response": answer.output.detail} for answer in done]
+        reports = [answer.for_hooks() | {"tool_response": answer.output.detail} for answer in answers if answer.output]
         _obey(agent, await agent.session.hooks.fire(agent, "PostToolBatch", tool_calls=reports))
-    return done
+    return answers
 
 
 def _batches(agent: Agent, answers: list[Answer]) -> list[list[Answer]]:
@@ -84,14 +83,14 @@ async def _run_batch(agent: Agent, batch: list[Answer]) -> None:
     try:
         approved = []
         for answer in batch:
-            if answer.output is _PENDING and (tool := await _prepare(agent, answer)):
+            if answer.output is None and (tool := await _prepare(agent, answer)):
                 approved.append(partial(_execute, agent, answer, tool))
         if approved:
             await gather(approved)
     finally:
         for answer in batch:
-            if answer.output is not _PENDING:
-                agent.answer(answer.id, answer.output)
+            if answer.output is not None:
+                agent.answer(answer.id, answer.output, refused=answer.refused)
 
 
 async def _prepare(agent: Agent, answer: Answer) -> Tool[Any] | None:
@@ -116,7 +115,7 @@ async def _prepare(agent: Agent, answer: Answer) -> Tool[Any] | None:
     except Refused as refusal:
         agent.session.denials.append(answer.for_hooks())
         agent.session.announce("permission_denied", tool_name=answer.name, tool_use_id=answer.id, message=str(refusal))
-        answer.output = _failure(refusal)
+        answer.output, answer.refused = _failure(refusal), True
     except Exception as error:
         answer.output = _failure(error)
     return None

@@ -21,6 +21,7 @@ class Driver:
         self._frames: list[Json] | None = None
         """The prompts of the turn that is running or about to. None between turns."""
         self._scope: anyio.CancelScope | None = None
+        self.began_with_deferred_call = main.deferred is not None
         if main.deferred:
             self._schedule([])
 

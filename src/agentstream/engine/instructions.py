@@ -33,8 +33,8 @@ delete what you did not create, and do not act on systems beyond this machine.
 - {_REMINDERS}
 
 # Answering
-Your last message may be all that the user reads. Lead with the outcome, then what you changed, how you checked it, and \
-what is left. Be brief and exact, refer to code as path:line, and report failures as plainly as successes."""
+Your last message may be all that the user reads. Lead with the outcome, then what you changed, how you checked it, \
+and what is left. Be brief and exact, refer to code as path:line, and report failures as plainly as successes."""
 
 SUBAGENT = (
     "Another agent has given you one task. Nobody can answer questions, and only your last message is passed back, "

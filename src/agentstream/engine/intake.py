@@ -3,6 +3,7 @@
 import os
 import re
 
+from agentstream.config.resolved import Config, Prompt
 from agentstream.engine.agent import Agent
 from agentstream.engine.approval import judge
 from agentstream.engine.services import AgentServices
@@ -25,6 +26,11 @@ _COMMAND = re.compile(r"/(\S+)\s*")
 _MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]{1,4096})"|(\S{1,4096}))')
 
 
+def user_commands(config: Config) -> dict[str, Prompt]:
+    """The commands and skills that a prompt can invoke as `/name`."""
+    return {name: prompt for name, prompt in {**config.skills, **config.commands}.items() if prompt.user_may_invoke}
+
+
 def command_in(agent: Agent, frame: Json) -> tuple[str, str] | None:
     """The name and arguments of the command that a prompt invokes. An unknown `/word` is plain text."""
     config = agent.session.config
@@ -32,7 +38,7 @@ def command_in(agent: Agent, frame: Json) -> tuple[str, str] | None:
         return None
     text = text_of(frame["message"]["content"], "\n")
     match = _COMMAND.match(text)
-    if match and (match[1] in LOCAL_COMMANDS or match[1] in config.commands or match[1] in config.skills):
+    if match and (match[1] in LOCAL_COMMANDS or match[1] in user_commands(config)):
         return match[1], text[match.end() :].rstrip()
     return None
 
@@ -74,7 +80,7 @@ async def admit(agent: Agent, frame: Json) -> str | None:
         if outcome.stop is not None:
             return f"A UserPromptSubmit hook stopped the turn. {outcome.stop}".rstrip()
         if title := outcome.specific.get("sessionTitle"):
-            session.transcript.add({"type": "custom-title", "customTitle": str(title)})
+            session.transcript.note({"type": "custom-title", "customTitle": str(title), "sessionId": session.id})
 
     additions = [] if _is_verbatim(agent, frame) else await _expansions(agent, frame)
     agent.conversation.add_user(content, uuid, **origin)
@@ -93,7 +99,7 @@ async def _expansions(agent: Agent, frame: Json) -> list[Json]:
     config, text, blocks = agent.session.config, text_of(frame["message"]["content"], "\n"), []
     if text.startswith("/") and (command := command_in(agent, frame)):
         name, arguments = command
-        prompt = config.commands.get(name) or config.skills[name]
+        prompt = user_commands(config)[name]
         text = await AgentServices(agent).expand(prompt, arguments)
         blocks.append(text_block(text if name in config.commands else with_folder(prompt, text)))
     if "@" in text:

@@ -8,7 +8,7 @@ from agentstream.engine.compaction import compact
 from agentstream.engine.context_usage import context_report
 from agentstream.engine.dispatch import run_tools
 from agentstream.engine.instructions import PRESET, agent_types
-from agentstream.engine.intake import LOCAL_COMMANDS, admit, command_in
+from agentstream.engine.intake import LOCAL_COMMANDS, admit, command_in, user_commands
 from agentstream.engine.loop import run_turn
 from agentstream.engine.restore import restore
 from agentstream.engine.session import Session
@@ -51,7 +51,11 @@ class MainAgent:
             tools += (await StructuredOutput.of(options.output_format),)
         entries = await session.open()
         agent = Agent(session, session.transcript, model)
-        return cls(session, agent, tools, restore(agent.conversation, entries) if entries else None, bool(entries))
+        if not entries:
+            return cls(session, agent, tools, None, resumed=False)
+        deferred = restore(agent.conversation, entries)
+        agent.recount_media(entry["message"] for entry in entries if entry["type"] == "user")
+        return cls(session, agent, tools, deferred, resumed=True)
 
     async def begin(self) -> None:
         if "SessionStart" in self.session.hooks:
@@ -178,7 +182,7 @@ class MainAgent:
             output_style="default",
             tools=list(map(listed, self.agent.tools)),
             mcp_servers=session.servers.summary(),
-            slash_commands=[*LOCAL_COMMANDS, *config.commands, *config.skills],
+            slash_commands=[*LOCAL_COMMANDS, *user_commands(config)],
             agents=list(agent_types(config)),
             skills=list(config.skills),
             plugins=list(config.plugins),

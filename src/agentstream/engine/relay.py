@@ -51,7 +51,7 @@ class Relay:
             agent.session.outbox.extend(frames)
 
     def notice(self, frame: Json) -> None:
-        self._agent.session.emit(frame)
+        self._agent.session.emit(frame | {"parent_tool_use_id": self._agent.parent_tool_use_id})
 
     def charged(self, charge: Charge) -> None:
         agent = self._agent
@@ -64,6 +64,7 @@ class Relay:
         record = charge._asdict()
         record.update(
             cost_basis=spec.cost_basis,
+            provider=session.client.provider,
             purpose=self._purpose,
             parent_tool_use_id=agent.parent_tool_use_id,
             agent_id=agent.id,

@@ -1,5 +1,6 @@
 """What the engine does for tools that cannot do it themselves."""
 
+import os
 from collections.abc import Awaitable, Callable
 
 from agentstream.config.resolved import Prompt
@@ -92,6 +93,8 @@ class AgentServices:
     async def expand(self, prompt: Prompt, arguments: str) -> str:
         from agentstream.config.prompts import expand
 
+        if prompt is self._session.config.skills.get(prompt.name):
+            self._session.permissions.readable += (os.path.realpath(os.path.dirname(prompt.path)),)
         self._agent.turn.granted += prompt.allowed_tools
         return await expand(prompt, arguments, self._run_snippet)
 

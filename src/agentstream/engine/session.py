@@ -67,6 +67,8 @@ class Session:
             cleared_usd = self.ledger.cleared_usd + self.ledger.cost_usd
         self._closers.append(transcript.close)
         self.transcript, self.id = transcript, transcript.session_id
+        if transcript.folder:
+            self.permissions.readable += (transcript.folder,)
         self.ledger = Ledger(past.cost_usd, past.model_usage, cleared_usd)
         if self.options.enable_file_checkpointing:
             from agentstream.sessions.checkpoints import Checkpoints
@@ -104,6 +106,14 @@ class Session:
             self.announce("session_state_changed", state=state)
         elif env.get("CLAUDE_CODE_SDK_READS_SESSION_STATE"):
             self.announce("session_state_changed", state=state, sdk_host_only=True)
+
+    def forbids(self, mode: str | None) -> str | None:
+        """Why the session cannot be in that mode, if it cannot."""
+        if mode in self.config.disabled_modes:
+            return f"A settings file forbids the mode {mode}."
+        if mode == "bypassPermissions" and not self.config.may_bypass:
+            return "Only a session that began in bypassPermissions can use that mode."
+        return None
 
     def set_mode(self, mode: PermissionMode) -> None:
         self.permissions.mode = mode

@@ -37,7 +37,7 @@ async def after_tools(agent: Agent, reply: Reply, answers: list[Answer]) -> Endi
         return turn.halt
     _count_cut(agent, reply)
     for answer in answers:
-        if isinstance(answer.tool, StructuredOutput):
+        if answer.output and isinstance(answer.tool, StructuredOutput):
             if not answer.output.is_error:
                 agent.answer_with(answer.tool.answer(answer.input))
                 return await _finish(agent)

@@ -80,8 +80,8 @@ def _create(parent: Agent, job: Job, definition: AgentDefinition, request: Json)
     model = parent.model if named in (None, "inherit") else resolve_model(named, config.env)
     inherited = parent.role and parent.role.mode
     mode = inherited if inherited == "plan" else definition.permissionMode or inherited
-    if mode == "bypassPermissions" and not config.may_bypass:
-        session.warn(f"The agent {request['subagent_type']} cannot bypass permissions, since the session cannot.")
+    if reason := session.forbids(mode):
+        session.warn(f"The agent {request['subagent_type']} does not get its permissionMode. {reason}")
         mode = inherited
     role = Role(job, request["subagent_type"], parent.role.depth + 1 if parent.role else 1, mode)
     agent = Agent(session, session.transcript.subagent(job.id, role.type, job.tool_use_id), model, role)
@@ -112,7 +112,6 @@ async def _work(agent: Agent, parent: Agent, definition: AgentDefinition, prompt
     finally:
         session.tasks.stop_all(agent)
         servers.close()
-        transcript.close()
 
 
 def _tools(
@@ -154,6 +153,7 @@ async def _begin(agent: Agent, definition: AgentDefinition, prompt: str) -> None
             session.warn(f"The agent {agent.role.type} names the skill {name}, which was not found.")
     if definition.memory:
         folder, text = agent_memory(session.config, agent.role.type, definition.memory)
+        session.permissions.writable += (folder,)
         conversation.tell(f"Keep what is worth remembering for later tasks in {folder}/MEMORY.md. So far:\n{text}")
     content, uuid = [text_block(prompt)], new_id()
     conversation.add_user(content, uuid)

@@ -1,6 +1,8 @@
 """The queue between a run and its reader, and the gate that holds the run back when nobody reads."""
 
 from collections import deque
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 import anyio
 
@@ -8,14 +10,28 @@ from agentstream.runtime.tasks import Signal
 from agentstream.wire.json import Json
 
 
+class Tap(Protocol):
+    """Sees one conversation as it happens, whether or not anyone reads it."""
+
+    def sent(self, frame: Json) -> None: ...
+
+    def received(self, frame: Json) -> None: ...
+
+    def closed(self, error: BaseException | None) -> None: ...
+
+
 class Outbox:
     """Putting never waits. Instead, work that costs something first passes `demand()`."""
 
-    __slots__ = ("_closed", "_error", "_filled", "_readers", "_slack", "_wanted", "frames")
+    __slots__ = ("_closed", "_error", "_filled", "_readers", "_slack", "_wanted", "frames", "tap")
+
+    new_tap: ClassVar[Callable[[], Tap] | None] = None
+    """Set while tracing is on."""
 
     def __init__(self, slack: int = 0) -> None:
         """`slack` is how many frames the reader may be behind; with none, it must be waiting for the next."""
         self.frames: deque[Json] = deque()
+        self.tap = Outbox.new_tap() if Outbox.new_tap else None
         self._slack = slack
         self._readers = 0
         self._closed = False
@@ -25,11 +41,16 @@ class Outbox:
 
     def put(self, frame: Json) -> None:
         if not self._closed:
+            if self.tap:
+                self.tap.received(frame)
             self.frames.append(frame)
             self._filled.notify()
 
     def extend(self, frames: list[Json]) -> None:
         if not self._closed:
+            if self.tap:
+                for frame in frames:
+                    self.tap.received(frame)
             self.frames.extend(frames)
             self._filled.notify()
 
@@ -37,6 +58,8 @@ class Outbox:
         """End the stream. The reader gets what is queued, then `error` if there is one."""
         if not self._closed:
             self._closed, self._error = True, error
+            if self.tap:
+                self.tap.closed(error)
             self._filled.notify()
 
     @property

@@ -38,7 +38,7 @@ class StructuredOutput(Tool[Any]):
         if not self._wrapped:
             return self._schema
         value = dict(self._schema)
-        lifted = {key: value.pop(key) for key in ("$schema", "$defs", "definitions") if key in value}
+        lifted: Json = {key: value.pop(key) for key in ("$schema", "$defs", "definitions") if key in value}
         return {"type": "object", "properties": {"value": value}, "required": ["value"], **lifted}
 
     def answer(self, raw: Json) -> Any:

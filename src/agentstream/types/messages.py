@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
 from agentstream.types.blocks import ContentBlock
+from agentstream.types.brief import brief
 from agentstream.types.system import SystemMessage
 
 AssistantMessageError = Literal[
@@ -49,6 +50,7 @@ MessageOrigin = TypedDict(
 )
 
 
+@brief
 @dataclass
 class UserMessage:
     """A tool result, a replayed prompt, or a note that the engine gave the model."""
@@ -59,8 +61,11 @@ class UserMessage:
     tool_use_result: Any = None
     origin: MessageOrigin | None = None
     session_id: str | None = None
+    timestamp: str | None = None
+    is_synthetic: bool = False
 
 
+@brief
 @dataclass
 class AssistantMessage:
     """One block of a reply. Blocks of the same reply share `message_id`, `usage` and `stop_reason`."""
@@ -76,6 +81,7 @@ class AssistantMessage:
     uuid: str | None = None
     user_message_uuid: str | None = None
     user_message_uuids: list[str] | None = None
+    timestamp: str | None = None
 
 
 @dataclass
@@ -101,6 +107,7 @@ class ModelUsage(TypedDict):
     costBasis: NotRequired[str]
 
 
+@brief
 @dataclass
 class ResultMessage:
     """The last message of a turn.
@@ -132,6 +139,7 @@ class ResultMessage:
     user_message_uuids: list[str] | None = None
 
 
+@brief
 @dataclass
 class StreamEvent:
     """One event of the API's stream, unchanged. Needs `include_partial_messages`."""
@@ -175,6 +183,7 @@ class RateLimitInfo:
         return max(0.0, self.resets_at - time.time())
 
 
+@brief
 @dataclass
 class RateLimitEvent:
     """The API has reported on a rate limit."""
@@ -184,6 +193,7 @@ class RateLimitEvent:
     session_id: str
 
 
+@brief
 @dataclass
 class ConversationResetMessage:
     """`/clear` has ended the session that `session_id` names."""

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
+from agentstream.types.brief import brief
 from agentstream.types.permissions import PermissionMode
 from agentstream.types.sessions import SessionKey
 
 
+@brief
 @dataclass
 class SystemMessage:
     """An event of the engine. `data` is the whole frame."""
@@ -101,6 +103,7 @@ TaskUpdatedStatus = Literal["pending", "running", "paused", "completed", "failed
 TERMINAL_TASK_STATUSES: frozenset[str] = frozenset({"completed", "failed", "stopped", "killed"})
 
 
+@brief
 @dataclass
 class TaskStartedMessage(SystemMessage):
     """A subagent or a background command has begun."""
@@ -113,6 +116,7 @@ class TaskStartedMessage(SystemMessage):
     task_type: str | None = None
 
 
+@brief
 @dataclass
 class TaskProgressMessage(SystemMessage):
     """A subagent has called a tool."""
@@ -126,6 +130,7 @@ class TaskProgressMessage(SystemMessage):
     last_tool_name: str | None = None
 
 
+@brief
 @dataclass
 class TaskNotificationMessage(SystemMessage):
     """A task has ended; `summary` is a subagent's report."""
@@ -140,6 +145,7 @@ class TaskNotificationMessage(SystemMessage):
     usage: TaskUsage | None = None
 
 
+@brief
 @dataclass
 class TaskUpdatedMessage(SystemMessage):
     """Some fields of a task have changed."""
@@ -151,6 +157,7 @@ class TaskUpdatedMessage(SystemMessage):
     uuid: str | None = None
 
 
+@brief
 @dataclass
 class MirrorErrorMessage(SystemMessage):
     """The session store refused some entries. The run goes on."""
@@ -159,6 +166,7 @@ class MirrorErrorMessage(SystemMessage):
     error: str = ""
 
 
+@brief
 @dataclass
 class HookEventMessage(SystemMessage):
     """A command hook has started or answered."""

@@ -50,6 +50,8 @@ def _user(frame: Json) -> t.UserMessage:
         get("tool_use_result"),
         get("origin"),
         get("session_id"),
+        get("timestamp"),
+        get("isSynthetic", False),
     )
 
 
@@ -67,6 +69,7 @@ def _assistant(frame: Json) -> t.AssistantMessage:
         get("uuid"),
         get("user_message_uuid"),
         get("user_message_uuids"),
+        get("timestamp"),
     )
 
 

@@ -1,0 +1,5 @@
+"""`python -m agentstream`."""
+
+from agentstream.cli.main import main
+
+raise SystemExit(main())
