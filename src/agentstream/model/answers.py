@@ -1,12 +1,13 @@
 """Receivers for the two kinds of HTTP answer: a whole body, and a stream of events."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentstream.model.assembly import MALFORMED, Assembly
 from agentstream.model.aws_events import AwsEventDecoder
-from agentstream.model.exchange import Listener
+from agentstream.model.exchange import Reply
 from agentstream.model.failures import Fault, classify
+from agentstream.model.history import History
 from agentstream.model.http import shown
 from agentstream.model.sse import SseDecoder
 from agentstream.wire.json import Json, decode
@@ -53,14 +54,14 @@ class WholeAnswer:
 
 
 class StreamedAnswer(WholeAnswer):
-    """Assembles a reply as it arrives, and tells the listener."""
+    """Assembles a reply as it arrives, and passes its events on."""
 
-    __slots__ = ("_decoder", "_listener", "_size", "assembly")
+    __slots__ = ("_decoder", "_on_events", "_size", "assembly")
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, on_events: Callable[[list[Json]], None] | None) -> None:
         super().__init__()
         self.assembly = Assembly()
-        self._listener = listener
+        self._on_events = on_events
         self._decoder: SseDecoder | AwsEventDecoder | None = None
         self._size = 0
 
@@ -79,10 +80,10 @@ class StreamedAnswer(WholeAnswer):
         try:
             events = self.assembly.take(self._decoder.feed(chunk))
         except MALFORMED as error:
-            raise malformed(error) from None
+            raise _malformed(error) from None
         return self._show(events)
 
-    def finish(self) -> None:
+    def reply(self, history: History) -> Reply:
         """The body has ended. Raises Fault unless the reply is whole."""
         assembly = self.assembly
         if self.status != 200:
@@ -91,20 +92,24 @@ class StreamedAnswer(WholeAnswer):
             try:
                 events = assembly.take(self._decoder.end() if self._decoder else _as_events(self.value()))
             except MALFORMED as error:
-                raise malformed(error) from None
+                raise _malformed(error) from None
             self._show(events)
         if assembly.error:
             raise classify(None, assembly.error, {})
         if not assembly.finished:
             raise Fault("The stream ended before the reply was complete.")
+        try:
+            return assembly.reply(history)
+        except MALFORMED as error:
+            raise _malformed(error) from None
 
     def _show(self, events: list[Json]) -> bool:
-        if events and self._listener.wants_events:
-            self._listener.events(events)
+        if events and self._on_events:
+            self._on_events(events)
         return self.assembly.finished or self.assembly.error is not None
 
 
-def malformed(error: Exception) -> Fault:
+def _malformed(error: Exception) -> Fault:
     return Fault(f"The server sent a malformed event: {type(error).__name__}: {error!s:.200}")
 
 

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 import anyio
 
-from agentstream.model.answers import StreamedAnswer, malformed
-from agentstream.model.assembly import MALFORMED
+from agentstream.model.answers import StreamedAnswer
 from agentstream.model.catalog import ModelSpec
 from agentstream.model.exchange import Charge, Listener, Reply
 from agentstream.model.failures import Fault
 from agentstream.model.history import History
-from agentstream.model.http import Post, Transport
+from agentstream.model.http import Post, Transport, shown
 from agentstream.model.usage import cost_usd
 
 
@@ -19,7 +18,7 @@ async def attempt(
     transport: Transport, post: Post, history: History, listener: Listener, billed_as: Callable[[str], ModelSpec]
 ) -> Reply:
     """Raises Fault. `billed_as` gives the model to charge for, from the name that the server answered with."""
-    answer = StreamedAnswer(listener)
+    answer = StreamedAnswer(listener.events if listener.wants_events else None)
     assembly = answer.assembly
     started_at, clock = time.time(), time.monotonic()
 
@@ -34,13 +33,11 @@ async def attempt(
 
     try:
         await transport.post(post, answer)
-        answer.finish()
-        try:
-            reply = assembly.reply(history)
-        except MALFORMED as error:
-            raise malformed(error) from None
+        reply = answer.reply(history)
     except Fault as fault:
         fault.request_id = answer.request_id or fault.request_id
+        if fault.status == 404:
+            fault.message += f" [POST {shown(post.url)}]"
         # The API does not bill a reply that it ends with an error of its own.
         if assembly.started and not assembly.error:
             account(assembly.text_so_far())

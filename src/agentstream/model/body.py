@@ -1,6 +1,7 @@
 """The body of a request, joined from parts that were each encoded once."""
 
 from collections.abc import Iterable, Mapping
+from enum import Enum, auto
 from functools import lru_cache
 
 from agentstream.errors import ConfigurationError
@@ -20,10 +21,16 @@ _UNSIGNED = b'"signature":""'
 _PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking")
 
 
+class Remedy(Enum):
+    NO_THINKING = auto()
+    MODEST_MAX_TOKENS = auto()
+    PLAIN_BLOCKS = auto()
+
+
 class Composer:
     """Writes the requests of one session, and learns from a refusal what its server cannot take."""
 
-    __slots__ = ("_betas", "_marker", "_max_tokens", "_modest", "_options", "_plain", "_thinking", "_unthinking")
+    __slots__ = ("_betas", "_marker", "_max_tokens", "_modest", "_options", "_plain", "_thinking")
 
     def __init__(self, options: ClaudeAgentOptions, env: Mapping[str, str]) -> None:
         self._options = options
@@ -43,21 +50,21 @@ class Composer:
         if is_on(env, "DISABLE_PROMPT_CACHING"):
             self._marker = b""
         self._modest = self._plain = False
-        self._unthinking: tuple[History, int] | None = None
 
     @property
     def long_context(self) -> bool:
         return LONG_CONTEXT_BETA in self._betas
 
-    def parameters(self, request: Request, spec: ModelSpec) -> tuple[Json, list[str]]:
+    def parameters(self, request: Request, spec: ModelSpec, remedies: set[Remedy]) -> tuple[Json, list[str]]:
         """The fields besides the model and the conversation, and the betas that they need."""
         max_tokens = min(self._max_tokens or spec.max_tokens, spec.output_cap)
         if self._modest and not spec.claude:
             max_tokens = min(max_tokens, MODEST_MAX_TOKENS)
         fields: Json = {"max_tokens": self._options.extra_body.get("max_tokens", max_tokens)}
-        betas, output = list(self._betas), {}
+        betas = list(self._betas)
+        output: Json = {}
         thinking = self._thinking_for(spec, fields["max_tokens"])
-        if thinking and self._unthinking != (request.history, len(request.history.messages)):
+        if thinking and Remedy.NO_THINKING not in remedies:
             fields["thinking"] = thinking
             if "budget_tokens" in thinking:
                 betas.append("interleaved-thinking-2025-05-14")
@@ -115,30 +122,25 @@ class Composer:
         parts[-1] = b"]}"
         for index in history.markable:
             at = first + 2 * index
-            parts[at], parts[at + 1] = memoryview(parts[at])[:-3], b"%b}]}%b" % (marker, parts[at + 1])
+            parts[at : at + 2] = memoryview(parts[at])[:-3], b"".join((marker, b"}]}", parts[at + 1]))
         return b"".join(parts)
 
-    def concede(self, fault: Fault, request: Request, spec: ModelSpec) -> bool:
-        """Whether the next request will differ in a way that may cure this refusal."""
-        position = request.history, len(request.history.messages)
-        if fault.says("expected .?thinking|start with a thinking block") and self._unthinking != position:
+    def remedy(self, fault: Fault, request: Request, spec: ModelSpec) -> Remedy | None:
+        """A change that may cure this refusal. One that the server itself needs holds from now on."""
+        if fault.says("expected .?thinking|start with a thinking block"):
             # Thinking within a budget cannot be switched on in a turn that another model began without it.
-            self._unthinking = position
-            return True
+            return Remedy.NO_THINKING
         if spec.claude:
-            return False
-        if fault.says("maximum context length") and not self._modest:
+            return None
+        if fault.says("maximum context length"):
             # vLLM counts max_tokens against a window that may be smaller than it.
             self._modest = True
-            return (self._max_tokens or spec.max_tokens) > MODEST_MAX_TOKENS
-        if (
-            fault.status in (400, 422)
-            and fault.says("document|server_tool_use|_tool_result|redacted")
-            and not self._plain
-        ):
+            return Remedy.MODEST_MAX_TOKENS
+        unknown_block = fault.status in (400, 422) and fault.says("document|server_tool_use|_tool_result|redacted")
+        if unknown_block and _rewritten(request.history, plain=True).messages != request.history.messages:
             self._plain = True
-            return _rewritten(request.history, plain=True).messages != request.history.messages
-        return False
+            return Remedy.PLAIN_BLOCKS
+        return None
 
 
 def _wanted_thinking(options: ClaudeAgentOptions, env: Mapping[str, str]) -> Json:

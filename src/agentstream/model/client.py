@@ -1,5 +1,6 @@
 """Asking the model for a reply, for as many attempts as it takes."""
 
+import math
 import random
 from functools import partial
 
@@ -8,12 +9,12 @@ import anyio
 from agentstream.config.resolved import Config
 from agentstream.errors import ConfigurationError
 from agentstream.model.attempt import attempt
-from agentstream.model.body import Composer
+from agentstream.model.body import Composer, Remedy
 from agentstream.model.catalog import MILLION, ModelSpec, describe_model, resolve_model
-from agentstream.model.credentials import KeyHelper, Static, is_header_value
+from agentstream.model.credentials import KeyHelper, Static, is_header_value, redacted
 from agentstream.model.exchange import Listener, Reply, Request
 from agentstream.model.failures import Fault
-from agentstream.model.http import Post, pool_for
+from agentstream.model.http import IDLE_SECONDS, Post, pool_for
 from agentstream.model.providers import provider_for
 from agentstream.model.variables import whole_number
 from agentstream.runtime.children import Children
@@ -23,9 +24,9 @@ from agentstream.wire.json import Json
 RETRIES = 10
 SCHEMA_RETRIES = 2
 OVERLOADS_BEFORE_FALLBACK = 3
-IDLE_MS = 300_000
+FIRST_WAIT = 0.5
+DOUBLINGS = 6
 LONGEST_STATED_WAIT = 60
-_SECRET_HEADERS = ("x-api-key", "authorization", "x-amz-security-token")
 
 
 class ModelClient:
@@ -41,7 +42,7 @@ class ModelClient:
             self._credential = KeyHelper(config, children, provider.helper_headers)
         retries = whole_number(env, "CLAUDE_CODE_MAX_RETRIES", least=0)
         self._retries = RETRIES if retries is None else retries
-        self._idle_seconds = min(whole_number(env, "API_TIMEOUT_MS") or IDLE_MS, IDLE_MS) / 1000
+        self._idle_seconds = min((whole_number(env, "API_TIMEOUT_MS") or math.inf) / 1000, IDLE_SECONDS)
         self._window = whole_number(env, "CLAUDE_CODE_MAX_CONTEXT_TOKENS")
         self._fallback = options.fallback_model and resolve_model(options.fallback_model, env)
         self._prices = {resolve_model(name, env): prices for name, prices in options.prices.items()} | options.prices
@@ -72,16 +73,18 @@ class ModelClient:
         """Raises ApiFailure."""
         attempts = retries = overloads = schema_failures = 0
         renewed = False
+        remedies: set[Remedy] = set()
         while True:
             await listener.ready()
             spec = self.spec(request.model)
             post = Post("", {}, b"", self._provider.endpoint.route, self._idle_seconds)
             attempts += 1
             try:
-                reply = await self._attempt(post, request, spec, listener)
+                reply = await self._attempt(post, request, spec, remedies, listener)
             except Fault as caught:
                 # Its traceback would keep the whole attempt alive during the wait.
-                fault = _redacted(caught.with_traceback(None), post)
+                fault = caught.with_traceback(None)
+                post.body, fault.message = b"", redacted(fault.message, post)
             else:
                 if reply.stop_reason != "schema_enforcement_failed":
                     return reply
@@ -92,10 +95,11 @@ class ModelClient:
             if fault.status in (401, 403) and not renewed and self._credential.renew(post):
                 renewed = True
                 continue
-            if fault.status and self._composer.concede(fault, request, spec):
+            if fault.status and (remedy := self._composer.remedy(fault, request, spec)) and remedy not in remedies:
+                remedies.add(remedy)
                 continue
             stated = fault.stated_wait
-            wait = (min(0.5 * 2 ** min(retries, 6), 32) if stated is None else stated) * (1 + random.random() / 4)
+            wait = (FIRST_WAIT * 2 ** min(retries, DOUBLINGS) if stated is None else stated) * (1 + random.random() / 4)
             again = fault.transient and retries < self._retries and (stated or 0) <= LONGEST_STATED_WAIT
             if fault.status == 429:
                 listener.notice(fault.rate_limit_frame(wait if stated is None and again else stated))
@@ -111,7 +115,9 @@ class ModelClient:
             listener.notice(frame | why)
             await anyio.sleep(wait)
 
-    async def _attempt(self, post: Post, request: Request, spec: ModelSpec, listener: Listener) -> Reply:
+    async def _attempt(
+        self, post: Post, request: Request, spec: ModelSpec, remedies: set[Remedy], listener: Listener
+    ) -> Reply:
         provider, credential = self._provider, self._credential
         claude = spec.claude or provider.only_claude
         if not claude and isinstance(credential, Static):
@@ -119,7 +125,7 @@ class ModelClient:
         transport, places = await pool_for(self._options.http_client)
         async with places:
             # Built only now: a request in the queue holds no copy of its conversation, and no ageing signature.
-            fields, betas = self._composer.parameters(request, spec)
+            fields, betas = self._composer.parameters(request, spec, remedies)
             post.url, post.headers = provider.address(spec, fields, betas)
             post.headers.setdefault("user-agent", self._user_agent)
             post.body = self._composer.body(fields, request, spec, signed_only=claude)
@@ -149,12 +155,3 @@ class ModelClient:
             )
             request.model = self._fallback
         return trigger is not None
-
-
-def _redacted(fault: Fault, post: Post) -> Fault:
-    """Some servers repeat the credential that they refuse, and the message goes into transcripts and logs."""
-    post.body = b""
-    for name in _SECRET_HEADERS:
-        if len(secret := post.headers.get(name, "").removeprefix("Bearer ")) >= 12:
-            fault.message = fault.message.replace(secret, "[credential]")
-    return fault

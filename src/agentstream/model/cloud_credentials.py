@@ -1,8 +1,11 @@
 """Credentials from AWS and Google. Their libraries block and are slow to import, so they are only used in threads."""
 
+import json
+import os
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC
+from importlib import import_module
 from typing import Any, TypeVar
 
 import anyio
@@ -14,6 +17,11 @@ from agentstream.model.http import Post, Transport
 T = TypeVar("T")
 
 GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+_GOOGLE_LOADERS = {
+    "service_account": ("google.oauth2.service_account", "from_service_account_info"),
+    "authorized_user": ("google.oauth2.credentials", "from_authorized_user_info"),
+    "external_account": ("google.auth.identity_pool", "from_info"),
+}
 # botocore renews its own credentials minutes before they expire, whenever it is asked for them.
 AWS_RECHECK_SECONDS = 60
 
@@ -43,8 +51,8 @@ class AwsSignature(Expiring):
         self.source = "AWS_ACCESS_KEY_ID" if self._has_keys else "the AWS credential chain"
 
     def _search(self) -> Any:
-        from botocore.credentials import Credentials
-        from botocore.session import Session
+        from botocore.credentials import Credentials  # type: ignore[import-untyped]
+        from botocore.session import Session  # type: ignore[import-untyped]
 
         env = self._env
         if self._has_keys:
@@ -74,8 +82,8 @@ class AwsSignature(Expiring):
         keys = await self.current(post, transport)
 
         def sign() -> dict[str, str]:
-            from botocore.auth import SigV4Auth
-            from botocore.awsrequest import AWSRequest
+            from botocore.auth import SigV4Auth  # type: ignore[import-untyped]
+            from botocore.awsrequest import AWSRequest  # type: ignore[import-untyped]
 
             request = AWSRequest("POST", post.url, post.headers, post.body)
             SigV4Auth(keys, self._service, self._region).add_auth(request)
@@ -104,8 +112,8 @@ class GoogleToken(Expiring):
         auth: Any = google.auth
         with requests.Session() as session:
             request = Request(session)
-            if self._path:
-                found, _ = auth.load_credentials_from_file(self._path, scopes=[GOOGLE_SCOPE], request=request)
+            if self._path and self._path != os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+                found = _google_credentials_in(self._path)
             else:
                 found, _ = auth.default(scopes=[GOOGLE_SCOPE], request=request)
             found.refresh(request)
@@ -114,3 +122,13 @@ class GoogleToken(Expiring):
 
     async def fetch(self, post: Post, transport: Transport) -> tuple[str, float]:
         return await _in_thread(self._refresh, "Google", "vertex")
+
+
+def _google_credentials_in(path: str) -> Any:
+    """google-auth's search reads only `os.environ`, and its loader for a file of any type is deprecated."""
+    with open(path, "rb") as file:
+        info = json.load(file)
+    if info.get("type") not in _GOOGLE_LOADERS:
+        raise ValueError(f"a file of type {info.get('type')!r} must be named in the process's own environment")
+    module, loader = _GOOGLE_LOADERS[info["type"]]
+    return getattr(import_module(module).Credentials, loader)(info, scopes=[GOOGLE_SCOPE])

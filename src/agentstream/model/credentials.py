@@ -36,6 +36,15 @@ def secret_in(env: Mapping[str, str], name: str) -> str:
     return value
 
 
+def redacted(text: str, post: Post) -> str:
+    """Some servers repeat the credential that they were sent, and what they say goes into transcripts and logs."""
+    for name in "x-api-key", "authorization", "x-amz-security-token":
+        # A shorter one is a placeholder for a local server, and could be any word.
+        if len(secret := post.headers.get(name, "").removeprefix("Bearer ")) >= 12:
+            text = text.replace(secret, "<secret>")
+    return text
+
+
 class Credential:
     """No credential at all, for a gateway that adds its own."""
 

@@ -16,6 +16,7 @@ import anyio
 from agentstream.model.failures import Fault
 from agentstream.runtime.tasks import running_loop
 
+IDLE_SECONDS = 300.0
 CONNECT_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 30.0
 # After the last event a server has this long to end the response, or its connection is not used again.

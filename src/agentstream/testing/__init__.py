@@ -1,39 +1,37 @@
-"""Test an agent with no key: a scripted model behind the real loop, tools and HTTP client.
+"""Test an agent with no key: a scripted or recorded model behind the real loop, tools and HTTP client.
 
-with ScriptedModel() as model:
-    model.script(tool_use("Bash", command="ls"), text("done"))
-    async for message in query(prompt="go", options=model.options(allowed_tools=["Bash"])):
-        ...
+Names are imported on first use, because pytest loads this package for its plugin in every project that has it.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agentstream.testing.replies import (
-    Hold,
-    Reply,
-    cut,
-    error_event,
-    http_error,
-    malformed,
-    raw,
-    reply,
-    stall,
-    text,
-    thinking,
-    tool_use,
-)
-from agentstream.testing.request import ModelRequest
-
 if TYPE_CHECKING:
+    from agentstream.testing.recording import Drift, Recorder, Replay
+    from agentstream.testing.replies import (
+        Hold,
+        Reply,
+        cut,
+        error_event,
+        http_error,
+        malformed,
+        raw,
+        reply,
+        stall,
+        text,
+        thinking,
+        tool_use,
+    )
+    from agentstream.testing.request import ModelRequest
     from agentstream.testing.scripted import ScriptedModel
     from agentstream.testing.session_store_conformance import run_session_store_conformance
 
-_LAZY = {"ScriptedModel": "scripted", "run_session_store_conformance": "session_store_conformance"}
-
 __all__ = [
+    "Drift",
     "Hold",
     "ModelRequest",
+    "Recorder",
+    "Replay",
     "Reply",
     "ScriptedModel",
     "cut",
@@ -48,9 +46,16 @@ __all__ = [
     "thinking",
     "tool_use",
 ]
+_MODULES = {
+    **dict.fromkeys(__all__, "replies"),
+    **dict.fromkeys(("Drift", "Recorder", "Replay"), "recording"),
+    "ModelRequest": "request",
+    "ScriptedModel": "scripted",
+    "run_session_store_conformance": "session_store_conformance",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

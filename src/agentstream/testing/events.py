@@ -13,7 +13,12 @@ USAGE = {"input_tokens": 100, "output_tokens": 20, "cache_creation_input_tokens"
 def events_of(reply: Reply, model: str) -> Iterator[Json]:
     usage = {**USAGE, **reply.usage}
     message = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
-    unfinished = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": {**usage, "output_tokens": 1}}
+    unfinished: Json = {
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": {**usage, "output_tokens": 1},
+    }
     yield {"type": "message_start", "message": message | unfinished}
     yield {"type": "ping"}
     for index, block in enumerate(reply.content):

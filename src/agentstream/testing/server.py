@@ -1,6 +1,7 @@
 """A Messages API on loopback. It has a thread of its own, so it serves asyncio, trio and other processes alike."""
 
 import asyncio
+import os
 import secrets
 import socket
 import threading
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from agentstream.model.variables import PROVIDER_SWITCHES
 from agentstream.testing.events import events_of
 from agentstream.testing.replies import Reply, http_error, server_sent
 from agentstream.testing.request import ModelRequest
@@ -22,7 +24,7 @@ OVERRIDES = {
     "ANTHROPIC_API_KEY": "scripted-key",
     "ANTHROPIC_AUTH_TOKEN": "",
     "ANTHROPIC_CUSTOM_HEADERS": "",
-    **{f"CLAUDE_CODE_USE_{name}": "" for name in ("BEDROCK", "MANTLE", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS")},
+    **dict.fromkeys(PROVIDER_SWITCHES, ""),
 }
 
 
@@ -43,7 +45,10 @@ class ModelServer(ABC):
     @property
     def env(self) -> dict[str, str]:
         """The variables that send a run, or another process, to this model."""
-        return {**OVERRIDES, "ANTHROPIC_BASE_URL": self.url}
+        env = {**OVERRIDES, "ANTHROPIC_BASE_URL": self.url}
+        if any(name.upper() in ("HTTP_PROXY", "ALL_PROXY") for name in os.environ):
+            env["NO_PROXY"] = f"{os.environ.get('NO_PROXY', '')},127.0.0.1".lstrip(",")
+        return env
 
     def options(self, **overrides: Any) -> ClaudeAgentOptions:
         """`ClaudeAgentOptions(**overrides)` for a run against this model. `env` is added to `self.env`."""

@@ -1,0 +1,178 @@
+"""Record a run against the real model once, and replay it offline."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from agentstream.model.answers import StreamedAnswer
+from agentstream.model.catalog import describe_model, resolve_model
+from agentstream.model.credentials import redacted
+from agentstream.model.failures import Fault
+from agentstream.model.history import History
+from agentstream.model.http import IDLE_SECONDS, Post, pool_for
+from agentstream.model.providers import provider_for
+from agentstream.runtime.files import replace_file
+from agentstream.testing.masking import Masks, map_strings
+from agentstream.testing.replies import Reply, http_error, reply
+from agentstream.testing.request import ModelRequest
+from agentstream.testing.server import ModelServer
+from agentstream.types import ClaudeAgentOptions
+from agentstream.wire.json import Json, encode
+
+DIFFERENCE_LINES = 40
+LINE_WIDTH = 200
+# Refusals that the request itself causes, and so belong in a recording. Passing troubles do not.
+_LASTING = (400, 404, 413)
+
+
+class Drift(AssertionError):
+    """A run's requests are not the recorded ones."""
+
+
+class _Recording(ModelServer):
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        folders: Mapping[str, str | os.PathLike[str]] | None = None,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        """`folders` names directories, besides `cwd`, that differ between runs; `ignore` has patterns for such text."""
+        super().__init__()
+        self.path = os.path.abspath(path)
+        self._masks = Masks(folders or {}, ignore)
+
+    def options(self, **overrides: Any) -> ClaudeAgentOptions:
+        self._masks.add_cwd(overrides.get("cwd") or os.getcwd())
+        self._masks.add_secrets(overrides.get("env", {}))
+        return super().options(**overrides)
+
+
+class Recorder(_Recording):
+    """Passes requests on to the provider that the process's environment names, and writes the file at the end."""
+
+    def __enter__(self) -> "Recorder":
+        self._env = dict(os.environ)
+        self._provider = provider_for(self._env)
+        self._exchanges: list[Json] = []
+        self._complete = True
+        return super().__enter__()
+
+    def __exit__(self, kind: object = None, *rest: object) -> None:
+        super().__exit__(kind, *rest)
+        # A run that failed must not replace a good recording.
+        if kind is None and self._exchanges and self._complete:
+            text = json.dumps({"exchanges": _folded(self._exchanges)}, indent=1, ensure_ascii=False)
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            replace_file(self.path, f"{text}\n".encode())
+
+    async def _answer(self, request: ModelRequest) -> Reply:
+        provider = self._provider
+        fields = {key: value for key, value in request.items() if key not in ("model", "stream")}
+        spec = describe_model(resolve_model(request["model"], self._env))
+        url, headers = provider.address(
+            spec, fields, request.headers.get("anthropic-beta", "").replace(",", " ").split()
+        )
+        headers.setdefault("user-agent", request.headers.get("user-agent", ""))
+        post = Post(url, headers, encode(fields), provider.endpoint.route, IDLE_SECONDS)
+        transport, _ = await pool_for(None)
+        answer = StreamedAnswer(None)
+        try:
+            await provider.credential.authorize(post, transport)
+            await transport.post(post, answer)
+            whole = answer.reply(History())
+            content = [{**b, "input": "{"} if b.get("id") in whole.broken_inputs else b for b in whole.content]
+            outcome: Json = {"content": content, "stop_reason": whole.stop_reason, "usage": whole.usage}
+            outcome |= {"stop_details": whole.stop_details} if whole.stop_details else {}
+        except Fault as fault:
+            status, message = fault.status or (502 if fault.transient else 401), redacted(fault.message, post)
+            if status not in _LASTING:
+                self._complete = self._complete and fault.transient
+                wait = {} if fault.stated_wait is None else {"retry-after": str(fault.stated_wait)}
+                return http_error(status, message, headers={"x-should-retry": str(fault.transient).lower(), **wait})
+            outcome = {"status": status, "message": message}
+        exchange = self._masks.hide({"request": request, "reply": outcome})
+        self._exchanges.append(map_strings(exchange, lambda text: redacted(text, post)))
+        return _as_step(outcome)
+
+
+class Replay(_Recording):
+    """Answers each request with the reply that it got when it was recorded. Raises Drift as its block ends."""
+
+    def __enter__(self) -> "Replay":
+        with open(self.path, encoding="utf-8-sig") as file:
+            try:
+                exchanges = _unfolded(json.load(file)["exchanges"])
+            except (ValueError, LookupError, TypeError) as error:
+                raise ValueError(f"{self.path} is not a recording: {error!r}") from None
+        self._unused = [(self._masks.comparable(exchange["request"]), exchange) for exchange in exchanges]
+        return super().__enter__()
+
+    def __exit__(self, kind: object = None, *rest: object) -> None:
+        super().__exit__(kind, *rest)
+        if kind is None and self._unused:
+            raise Drift(f"The run ended without making {len(self._unused)} of the requests in {self.path}.")
+
+    async def _answer(self, request: ModelRequest) -> Reply:
+        live = self._masks.hide(request)
+        lines = self._masks.comparable(live)
+        # Subagents make their requests in no fixed order.
+        for index, (recorded, exchange) in enumerate(self._unused):
+            if recorded == lines:
+                del self._unused[index]
+                return _as_step(self._masks.restore(exchange["reply"], exchange["request"], live))
+        subject = f"Request {len(self.requests)}"
+        if not self._unused:
+            raise Drift(f"{subject} is more than {self.path} holds.")
+        present = set(lines)
+        nearest = min((recorded for recorded, _ in self._unused), key=lambda recorded: len(present ^ set(recorded)))
+        raise Drift(f"{subject} is not in {self.path}. The nearest one differs:\n{_difference(nearest, lines)}")
+
+
+def _as_step(outcome: Json) -> Reply:
+    if "status" in outcome:
+        return http_error(outcome["status"], outcome["message"])
+    ending: Json = {key: outcome.get(key) for key in ("stop_reason", "stop_details", "usage")}
+    return reply(*outcome["content"], **ending)
+
+
+def _difference(recorded: list[str], live: list[str]) -> str:
+    lines = list(difflib.unified_diff(recorded, live, "recorded", "this run", lineterm="", n=1))
+    old, new = ([line[1:] for line in lines[2:] if line[0] == sign] for sign in "-+")
+    # A long line is shown from a little before its change.
+    pairs = zip("".join(old[:1]), "".join(new[:1]), strict=False)
+    skip = max(0, next((at for at, (was, now) in enumerate(pairs) if was != now), 0) - LINE_WIDTH // 2)
+    shown = [
+        line if len(line) <= LINE_WIDTH else f"{line[:40]}...{line[40 + skip : skip + LINE_WIDTH]}..."
+        for line in lines[:DIFFERENCE_LINES]
+    ]
+    return "\n".join(shown + [f"... and {len(lines) - len(shown)} more lines"] * (len(lines) > len(shown)))
+
+
+def _folded(exchanges: list[Json]) -> list[Json]:
+    """Each request as what it adds to an earlier one, or the file would grow with the square of the run's length."""
+    folded = []
+    for number, exchange in enumerate(exchanges):
+        request, entry = exchange["request"], exchange
+        for earlier in reversed(range(number)):
+            base = exchanges[earlier]["request"]
+            count = len(base["messages"])
+            if {**request, "messages": request["messages"][:count]} == base:
+                entry = {"extends": earlier, "messages": request["messages"][count:], "reply": exchange["reply"]}
+                break
+        folded.append(entry)
+    return folded
+
+
+def _unfolded(entries: list[Json]) -> list[Json]:
+    exchanges: list[Json] = []
+    for entry in entries:
+        if "extends" in entry:
+            base = exchanges[entry["extends"]]["request"]
+            request = {**base, "messages": base["messages"] + entry["messages"]}
+        else:
+            request = entry["request"]
+        exchanges.append({"request": request, "reply": entry["reply"]})
+    return exchanges

@@ -1,0 +1,67 @@
+"""A plain HTTP server, for what is not a Messages API at /v1/messages: clouds, token endpoints, proxies and TLS."""
+
+import json
+import threading
+from contextlib import ExitStack, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+import pytest
+
+from agentstream.testing import reply, text
+from agentstream.testing.events import events_of
+from agentstream.testing.replies import server_sent
+
+
+class Seen(NamedTuple):
+    path: str
+    headers: dict
+    raw: bytes
+
+    @property
+    def body(self):
+        return json.loads(self.raw)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        raw = self.rfile.read(int(self.headers["content-length"]))
+        seen = Seen(self.path, {name.lower(): value for name, value in self.headers.items()}, raw)
+        self.server.seen.append(seen)
+        status, kind, body = self.server.answer(seen) or self.server.done
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.send_header("content-length", str(len(body)))
+        self.send_header("retry-after-ms", "1")
+        self.end_headers()
+        self.wfile.write(body)
+
+    def handle(self):
+        with suppress(OSError):
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site():
+    """`site(answer)` starts a server. `answer(seen)` gives (status, content type, body), or None to say "done"."""
+    with ExitStack() as stack:
+
+        def start(answer=lambda seen: None, tls=None):
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
+            server.seen, server.answer = [], answer
+            server.done = 200, "text/event-stream", b"".join(map(server_sent, events_of(reply(text("done")), "")))
+            server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+            threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+            stack.callback(server.shutdown)
+            return server
+
+        yield start

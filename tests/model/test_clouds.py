@@ -1,0 +1,245 @@
+"""Each cloud's request is compared with the one that the `anthropic` package builds. Nothing leaves the process."""
+
+import base64
+import datetime
+import json
+import random
+import struct
+import zlib
+from contextlib import suppress
+
+import anthropic
+import botocore.auth
+import httpx2
+import pytest
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from botocore.eventstream import EventStreamBuffer
+from support import collect, on_both_loops, system_data
+
+from agentstream import ConfigurationError
+from agentstream.model.assembly import MALFORMED
+from agentstream.model.aws_events import AwsEventDecoder
+from agentstream.testing import reply, text
+from agentstream.testing.events import events_of
+from agentstream.testing.replies import server_sent
+
+EVENTS = list(events_of(reply(text("done")), ""))
+EVENT_STREAM = "application/vnd.amazon.eventstream"
+BEDROCK = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1"}
+MANTLE = {"CLAUDE_CODE_USE_MANTLE": "1", "AWS_REGION": "eu-west-1"}
+ON_AWS = {"CLAUDE_CODE_USE_ANTHROPIC_AWS": "1", "AWS_REGION": "eu-west-1", "ANTHROPIC_AWS_WORKSPACE_ID": "wrkspc_1"}
+VERTEX = {"CLAUDE_CODE_USE_VERTEX": "1", "ANTHROPIC_VERTEX_PROJECT_ID": "shop", "CLOUD_ML_REGION": "global"}
+FOUNDRY = {"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_FOUNDRY_RESOURCE": "shop"}
+BEARER = {"AWS_BEARER_TOKEN_BEDROCK": "made-up"}
+KEYS = {"AWS_ACCESS_KEY_ID": "MADEUP", "AWS_SECRET_ACCESS_KEY": "made-up", "AWS_SESSION_TOKEN": "session"}
+ARN = "arn:aws:bedrock:eu-west-1:1:inference-profile/eu.anthropic.claude-opus-5-6"
+COMPARED = ("authorization", "x-api-key", "api-key", "anthropic-version", "anthropic-beta", "anthropic-workspace-id")
+
+
+def frame(payload, **headers):
+    head = b"\x04flag\x00\x04when\x08" + bytes(8)
+    for name, value in headers.items():
+        name = f":{name.replace('_', '-')}".encode()
+        head += bytes([len(name)]) + name + b"\x07" + struct.pack(">H", len(value)) + value.encode()
+    body = json.dumps(payload).encode()
+    data = struct.pack(">II", len(head) + len(body) + 16, len(head))
+    data += struct.pack(">I", zlib.crc32(data)) + head + body
+    return data + struct.pack(">I", zlib.crc32(data))
+
+
+def chunk(event):
+    payload = {"bytes": base64.b64encode(json.dumps(event).encode()).decode(), "p": "padding"}
+    return frame(payload, event_type="chunk", message_type="event")
+
+
+FRAMES = b"".join(map(chunk, EVENTS))
+
+
+@pytest.fixture
+async def cloud():
+    """An HTTP client whose requests are answered from memory."""
+
+    def answer(request):
+        client.seen.append(request)
+        if request.url.path.endswith("invoke-with-response-stream"):
+            return httpx2.Response(200, headers={"content-type": EVENT_STREAM}, content=FRAMES)
+        return httpx2.Response(200, content=b"".join(map(server_sent, EVENTS)))
+
+    async with httpx2.AsyncClient(transport=httpx2.MockTransport(answer)) as client:
+        client.seen = []
+        yield client
+
+
+@pytest.fixture
+def google(site, tmp_path):
+    """Made-up Google credentials, whose token endpoint is on loopback."""
+    server = site(lambda seen: (200, "application/json", {"access_token": "made-up", "expires_in": 3600}))
+    (tmp_path / "subject").write_text("made.up.jwt")
+    account = {
+        "type": "external_account",
+        "audience": "made-up",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": server.url,
+        "credential_source": {"file": str(tmp_path / "subject")},
+    }
+    (tmp_path / "google.json").write_text(json.dumps(account))
+    server.env = {"GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "google.json")}
+    return server
+
+
+def signature(url, headers, body, service, monkeypatch):
+    """The Authorization header that AWS would work out from what it received."""
+    moment = datetime.datetime.strptime(headers["x-amz-date"], "%Y%m%dT%H%M%SZ")
+    monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: moment)
+    signed = headers["authorization"].split("SignedHeaders=")[1].split(",")[0].split(";")
+    request = AWSRequest("POST", url, {name: headers[name] for name in signed}, body)
+    botocore.auth.SigV4Auth(Credentials(*KEYS.values()), service, "eu-west-1").add_auth(request)
+    return request.headers["Authorization"]
+
+
+async def both_requests(model, cloud, monkeypatch, env, their_client, name, sent, **arguments):
+    options = model.options(env=env, model=name, http_client=cloud, betas=["context-1m-2025-08-07"])
+    assert (await collect("go", options))[-1].result == "done"
+    for variable, value in env.items():
+        monkeypatch.setenv(variable, value)
+    body = json.loads(cloud.seen[0].content)
+    fields = {key: body[key] for key in body.keys() - {"model", "stream", "anthropic_version", "anthropic_beta"}}
+    betas = {"anthropic-beta": "context-1m-2025-08-07"}
+    messages = their_client(http_client=cloud, **arguments).messages
+    stream = await messages.create(model=sent, stream=True, extra_headers=betas, **fields)
+    assert [event.type async for event in stream][-1] == "message_stop"
+    ours, theirs = cloud.seen
+    assert (ours.url, body) == (theirs.url, json.loads(theirs.content))
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    ("env", "their_client", "name", "sent"),
+    [
+        (BEDROCK | BEARER, anthropic.AsyncAnthropicBedrock, None, "global.anthropic.claude-opus-5-6"),
+        (BEDROCK | BEARER, anthropic.AsyncAnthropicBedrock, ARN, ARN),
+        (MANTLE | BEARER, anthropic.AsyncAnthropicBedrockMantle, "haiku", "anthropic.claude-haiku-5-5"),
+        (ON_AWS | {"ANTHROPIC_AWS_API_KEY": "made-up"}, anthropic.AsyncAnthropicAWS, None, "claude-opus-5-6"),
+        (FOUNDRY | {"ANTHROPIC_FOUNDRY_API_KEY": "made-up"}, anthropic.AsyncAnthropicFoundry, "mine", "mine"),
+    ],
+)
+async def test_a_request_with_a_key(model, cloud, monkeypatch, env, their_client, name, sent):
+    ours, theirs = await both_requests(model, cloud, monkeypatch, env, their_client, name, sent)
+    assert [ours.headers.get(name) for name in COMPARED] == [theirs.headers.get(name) for name in COMPARED]
+
+
+async def test_a_request_with_an_entra_token(model, cloud, monkeypatch):
+    env, client = FOUNDRY | {"ANTHROPIC_FOUNDRY_AUTH_TOKEN": "entra"}, anthropic.AsyncAnthropicFoundry
+    ours, theirs = await both_requests(
+        model, cloud, monkeypatch, env, client, "mine", "mine", azure_ad_token_provider=lambda: "entra"
+    )
+    assert [ours.headers.get(name) for name in COMPARED] == [theirs.headers.get(name) for name in COMPARED]
+
+
+@pytest.mark.parametrize("region", ["global", "eu", "us-east5"])
+async def test_a_vertex_request(model, cloud, google, monkeypatch, region):
+    env, client = VERTEX | google.env | {"CLOUD_ML_REGION": region}, anthropic.AsyncAnthropicVertex
+    name = "claude-opus-5-6@default"
+    ours, theirs = await both_requests(model, cloud, monkeypatch, env, client, name, name, access_token="made-up")
+    assert [ours.headers.get(name) for name in COMPARED] == [theirs.headers.get(name) for name in COMPARED]
+    await collect("go", model.options(env=env, http_client=cloud))
+    assert len(google.seen) == 1 and b"cloud-platform" in google.seen[0].raw
+
+
+@pytest.mark.parametrize(
+    ("env", "their_client", "name", "service"),
+    [
+        (BEDROCK, anthropic.AsyncAnthropicBedrock, ARN, "bedrock"),
+        (MANTLE, anthropic.AsyncAnthropicBedrockMantle, "anthropic.claude-opus-5", "bedrock-mantle"),
+        (ON_AWS, anthropic.AsyncAnthropicAWS, "claude-opus-5", "aws-external-anthropic"),
+    ],
+)
+async def test_a_signed_request(model, cloud, monkeypatch, env, their_client, name, service):
+    pytest.importorskip("boto3", reason="the anthropic package signs with boto3")
+    for request in await both_requests(model, cloud, monkeypatch, env | KEYS, their_client, name, name):
+        expected = signature(str(request.url), request.headers, request.content, service, monkeypatch)
+        assert request.headers["authorization"] == expected
+
+
+@on_both_loops
+async def test_a_profiles_signature_holds_on_the_wire(model, site, tmp_path, monkeypatch):
+    server = site(lambda seen: (200, EVENT_STREAM, FRAMES))
+    (tmp_path / "keys").write_text("[work]\n" + "".join(f"{name.lower()} = {value}\n" for name, value in KEYS.items()))
+    env = {"AWS_PROFILE": "work", "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys")}
+    env |= BEDROCK | {"ANTHROPIC_BEDROCK_BASE_URL": server.url}
+    result = (await collect("go", model.options(env=env, model=ARN)))[-1]
+    assert result.result == "done" and result.model_usage[ARN]["provider"] == "bedrock"
+    assert result.total_cost_usd == pytest.approx(0.0008)
+    [seen] = server.seen
+    assert "%2F" in seen.path and "x-api-key" not in seen.headers
+    assert seen.headers["authorization"] == signature(
+        server.url + seen.path, seen.headers, seen.raw, "bedrock", monkeypatch
+    )
+
+
+async def test_an_older_bedrock_model_gets_the_older_version(model, cloud):
+    await collect("go", model.options(env=BEDROCK | BEARER, model="claude-haiku-4-5", http_client=cloud))
+    assert "global.anthropic.claude-haiku-4-5-20251001-v1:0" in cloud.seen[0].url.path
+    assert json.loads(cloud.seen[0].content)["anthropic_version"] == "bedrock-2023-05-31"
+
+
+async def test_a_gateway_may_sign_for_us(model, cloud):
+    await collect("go", model.options(env=VERTEX | {"CLAUDE_CODE_SKIP_VERTEX_AUTH": "1"}, http_client=cloud))
+    assert not any(name in cloud.seen[0].headers for name in ("authorization", "x-api-key"))
+
+
+async def test_bedrocks_errors(model, site):
+    throttled = frame({"message": "Slow down"}, exception_type="throttlingException", message_type="exception")
+    too_long = {"message": "Input is too long for requested model."}
+    answers = iter([(200, EVENT_STREAM, chunk(EVENTS[0]) + throttled), (400, "application/json", too_long)])
+    env = BEDROCK | BEARER | {"ANTHROPIC_BEDROCK_BASE_URL": site(lambda seen: next(answers)).url}
+    messages = await collect("go", model.options(env=env))
+    assert [retry["error"] for retry in system_data("api_retry", messages)] == ["rate_limit"]
+    assert messages[-1].terminal_reason == "prompt_too_long"
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        (BEDROCK | {"AWS_PROFILE": "absent"}, "absent"),
+        (VERTEX | {"GOOGLE_APPLICATION_CREDENTIALS": "absent.json"}, "absent.json"),
+        (FOUNDRY, "ANTHROPIC_FOUNDRY_API_KEY"),
+    ],
+)
+async def test_missing_credentials_are_explained(model, cloud, env, cause):
+    result = (await collect("go", model.options(env=env, http_client=cloud)))[-1]
+    assert result.stop_reason == "authentication_failed" and cause in result.result and not cloud.seen
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        ({"CLAUDE_CODE_USE_BEDROCK": "1"}, "AWS_REGION"),
+        (BEDROCK | BEARER | {"AWS_REGION": "a.invalid/"}, "AWS_REGION"),
+        (VERTEX | {"ANTHROPIC_VERTEX_PROJECT_ID": ""}, "ANTHROPIC_VERTEX_PROJECT_ID"),
+        ({"CLAUDE_CODE_USE_FOUNDRY": "1"}, "ANTHROPIC_FOUNDRY_RESOURCE"),
+    ],
+)
+async def test_an_incomplete_setup_is_refused(model, cloud, env, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        await collect("go", model.options(env=env, http_client=cloud))
+
+
+def test_frames_are_read_as_botocore_reads_them_however_they_are_split():
+    reference = EventStreamBuffer()
+    reference.add_data(FRAMES)
+    assert [json.loads(base64.b64decode(json.loads(message.payload)["bytes"])) for message in reference] == EVENTS
+    for size in 1, 7, 100, len(FRAMES):
+        decoder = AwsEventDecoder()
+        assert [e for at in range(0, len(FRAMES), size) for e in decoder.feed(FRAMES[at : at + size])] == EVENTS
+
+
+def test_damage_to_frames_never_goes_unnoticed():
+    chance = random.Random(1)
+    for _ in range(500):
+        damaged, events = bytearray(FRAMES), None
+        damaged[chance.randrange(len(damaged))] ^= chance.randrange(1, 256)
+        with suppress(*MALFORMED):
+            events = AwsEventDecoder().feed(bytes(damaged))
+        assert events is None

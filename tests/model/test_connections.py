@@ -1,0 +1,196 @@
+"""The pool, proxies and TLS."""
+
+import datetime
+import ipaddress
+import ssl
+import subprocess
+import sys
+
+import anyio
+import httpx2
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from support import collect, eventually, on_both_loops, system_data
+
+from agentstream import ClaudeSDKClient, StreamEvent, query
+from agentstream.testing import Hold, raw, reply, stall, text, tool_use
+from agentstream.testing.events import events_of
+
+PROGRAM = """
+import asyncio, gc, resource, sys
+import anyio
+from agentstream import ClaudeAgentOptions, StreamEvent, query
+
+async def run(leave=False):
+    async for message in query(prompt="go", options=ClaudeAgentOptions(include_partial_messages=True)):
+        if leave and isinstance(message, StreamEvent):
+            break
+        assert getattr(message, "subtype", "") != "api_retry"
+
+async def many(count):
+    await asyncio.gather(*(run() for _ in range(count)))
+
+"""
+
+
+def run_program(code, env, monkeypatch, warnings="error"):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    done = subprocess.run([sys.executable, "-W", warnings, "-c", PROGRAM + code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context, and the file of its self-signed certificate."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256())
+    pem, public, private = serialization.Encoding.PEM, tmp_path / "public.pem", tmp_path / "private.pem"
+    public.write_bytes(certificate.public_bytes(pem))
+    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(public, private)
+    return context, str(public)
+
+
+@on_both_loops
+async def test_queries_share_a_connection_but_no_cookies(model):
+    model.script(tool_use("Glob", pattern="*"))
+    model.always(reply(text("done"), headers={"set-cookie": "tenant=a"}))
+    for _ in range(3):
+        await collect("go", model.options())
+    assert len({request.connection for request in model.requests}) == 1
+    assert not any("cookie" in request.headers for request in model.requests)
+
+
+@on_both_loops
+async def test_a_server_that_never_ends_the_response_does_not_hold_up_the_reply(model):
+    model.script(stall(text("done"), after=99))
+    assert (await collect("go", model.options()))[-1].result == "done"
+
+
+@on_both_loops
+async def test_leaving_hangs_up(model):
+    model.script(stall())
+    async for message in query(prompt="go", options=model.options(include_partial_messages=True)):
+        if isinstance(message, StreamEvent):
+            break
+    await eventually(lambda: model.requests[0].abandoned)
+
+
+@on_both_loops
+async def test_an_interrupted_reply_is_charged_for_what_was_counted(model):
+    model.script(reply(text("half and half"), chunk=4, hold=Hold(after=4)))
+    messages = []
+    async with ClaudeSDKClient(model.options(include_partial_messages=True)) as client:
+        await client.query("go")
+        async for message in client.receive_response():
+            messages.append(message)
+            if isinstance(message, StreamEvent) and "delta" in message.event:
+                await client.interrupt()
+    [charge] = system_data("model_request", messages)
+    assert charge["cost_usd"] == messages[-1].total_cost_usd == pytest.approx((100 * 4 + 20) / 1e6)
+
+
+@on_both_loops
+async def test_a_large_request_and_reply_arrive_whole(model):
+    long = "".join(f"{n} 世\u2028" for n in range(200_000))
+    model.script(reply(text(long), chunk=300_000))
+    assert (await collect(long, model.options()))[-1].result == long
+    assert long in model.requests[0].prompts[0]
+
+
+@on_both_loops
+async def test_a_redirect_is_not_followed(model, site):
+    elsewhere = site()
+    model.script(raw(status=307, headers={"location": f"{elsewhere.url}/v1/messages"}))
+    result = (await collect("go", model.options()))[-1]
+    assert result.is_error and elsewhere.url in result.result and not elsewhere.seen
+
+
+async def test_a_base_url_keeps_its_path_query_and_login(model, site):
+    server = site()
+    url = server.url.replace("://", "://me:pa%40ss@") + "/gate/?team=a"
+    assert (await collect("go", model.options(env={"ANTHROPIC_BASE_URL": url})))[-1].result == "done"
+    assert server.seen[0].path == "/gate/v1/messages?team=a"
+    assert server.seen[0].headers["authorization"] == "Basic bWU6cGFAc3M="
+
+
+@on_both_loops
+async def test_the_proxy_is_the_sessions_own(model, site):
+    proxy = site()
+    env = {"HTTP_PROXY": proxy.url.replace("://", "://me:pass@")}
+    model.always(text("direct"))
+    assert (await collect("go", model.options(env=env)))[-1].result == "done"
+    assert proxy.seen[0].path == f"{model.url}/v1/messages"
+    assert proxy.seen[0].headers["proxy-authorization"] == "Basic bWU6cGFzcw=="
+    assert (await collect("go", model.options(env={**env, "NO_PROXY": "x, 127.0.0.1"})))[-1].result == "direct"
+    assert (await collect("go", model.options()))[-1].result == "direct"
+
+
+async def test_the_scripted_model_is_reached_despite_the_developers_proxy(model, site, monkeypatch):
+    monkeypatch.setenv("http_proxy", site().url)
+    model.script(text("direct"))
+    assert (await collect("go", model.options()))[-1].result == "direct"
+
+
+@on_both_loops
+async def test_certificates_are_checked(model, site, tls):
+    server = site(tls=tls[0])
+    env = {"ANTHROPIC_BASE_URL": server.url}
+    assert "is not trusted" in (await collect("go", model.options(env=env)))[-1].result
+    assert not server.seen
+    for variable in "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS":
+        assert (await collect("go", model.options(env={**env, variable: tls[1]})))[-1].result == "done"
+
+
+@on_both_loops
+async def test_a_callers_client_is_used_and_left_open(model):
+    model.script(raw(*events_of(reply(text("done")), "m")))
+    async with httpx2.AsyncClient(headers={"x-mine": "yes"}, follow_redirects=True) as client:
+        assert (await collect("go", model.options(http_client=client)))[-1].result == "done"
+        assert model.requests[0].headers["x-mine"] == "yes" and not client.is_closed
+
+
+async def test_many_requests_are_in_flight_at_once(model):
+    hold = Hold()
+    model.always(reply(text("done"), hold=hold))
+    async with anyio.create_task_group() as group:
+        for _ in range(90):
+            group.start_soon(collect, "go", model.options(persist_session=False))
+        await hold.reached(90)
+        hold.release()
+    assert len(model.requests) == 90
+
+
+def test_loops_end_in_silence(model, site, tls, monkeypatch):
+    model.script(*[text("done"), stall()] * 2)
+    code = """
+for backend in "asyncio", "trio":
+    anyio.run(run, backend=backend)
+    anyio.run(run, True, backend=backend)
+    gc.collect()
+"""
+    run_program(code, model.env, monkeypatch)
+    assert len(model.requests) == 4
+    run_program(code, {"ANTHROPIC_BASE_URL": site(tls=tls[0]).url, "SSL_CERT_FILE": tls[1]}, monkeypatch)
+
+
+def test_a_loop_that_is_closed_by_hand_logs_nothing(model, monkeypatch):
+    model.always(text("done"))
+    code = (
+        "for _ in 1, 2:\n loop = asyncio.new_event_loop(); loop.run_until_complete(run()); loop.close(); gc.collect()"
+    )
+    run_program(code, model.env, monkeypatch, warnings="ignore::ResourceWarning")
+
+
+def test_few_open_files_mean_a_queue_and_waiting_there_is_not_silence(model, monkeypatch):
+    model.always(reply(text("done"), delay=0.25))
+    code = "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)); asyncio.run(many(200))"
+    run_program(code, {**model.env, "API_TIMEOUT_MS": "1800"}, monkeypatch)
+    assert len(model.requests) == 200 and len({request.connection for request in model.requests}) <= 24

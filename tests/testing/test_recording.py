@@ -1,0 +1,151 @@
+"""Record and replay. A scripted model stands in for the real one."""
+
+import datetime
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from support import collect, on_both_loops, result_text, tool_results
+
+from agentstream.testing import Drift, Recorder, Replay, http_error, reply, text, thinking, tool_use
+
+KEY = "made-up-upstream-key"
+USER_TEST = """
+import anyio, pytest
+from agentstream import query
+
+@pytest.mark.recorded_model(ignore=[r"order \\d+"])
+def test_agent(recorded_model, tmp_path):
+    async def main():
+        return [message async for message in query(prompt=%r, options=recorded_model.options(cwd=tmp_path))]
+
+    assert anyio.run(main)[-1].result == "done"
+"""
+
+
+@pytest.fixture
+def upstream(model, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", model.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    return model
+
+
+@pytest.fixture
+def run(tmp_path, tmp_path_factory):
+    """Runs an agent against a Recorder or a Replay, each time in a new directory."""
+
+    async def run(kind, prompt="go", **options):
+        cwd = tmp_path_factory.mktemp("project")
+        with kind(tmp_path / "run.json") as model:
+            return cwd, await collect(
+                prompt, model.options(cwd=cwd, allowed_tools=["Bash", "Write", "Read"], **options)
+            )
+
+    return run
+
+
+@on_both_loops
+async def test_a_replay_does_the_same_work_in_another_directory_on_another_day(upstream, run, tmp_path):
+    def write_there(request):
+        return tool_use("Write", file_path=request.tool_results[0]["content"].strip() + "/out.txt", content="made")
+
+    upstream.script(reply(thinking("where?"), tool_use("Bash", command="pwd")), write_there, text("done"))
+    _, recorded = await run(Recorder)
+    assert upstream.requests[0].headers["x-api-key"] == KEY
+    file = tmp_path / "run.json"
+    saved = file.read_text().replace(datetime.date.today().isoformat(), "1999-12-31")
+    file.write_bytes(b"\xef\xbb\xbf" + saved.replace("\n", "\r\n").encode())
+
+    cwd, replayed = await run(Replay)
+    assert (cwd / "out.txt").read_text() == "made" and len(upstream.requests) == 3
+    assert (replayed[-1].result, replayed[-1].total_cost_usd) == ("done", recorded[-1].total_cost_usd)
+
+
+async def test_the_model_may_name_a_temporary_file_that_a_tool_made(upstream, run):
+    def read_it(request):
+        return tool_use("Bash", command="cat {0}; rm {0}".format(request.tool_results[0]["content"].strip()))
+
+    upstream.script(tool_use("Bash", command="f=$(mktemp); echo inside > $f; echo $f"), read_it, text("done"))
+    await run(Recorder)
+    _, messages = await run(Replay)
+    assert result_text(tool_results(messages)[1]).strip() == "inside"
+
+
+async def test_a_subagent_and_long_output_replay(upstream, run):
+    call = tool_use("Agent", description="Look", prompt="Count far.", run_in_background=False)
+    upstream.script(call, text("done"))
+    upstream.script(tool_use("Bash", command="seq 20000"), text("Far."), when="Count far")
+    await run(Recorder)
+    assert (await run(Replay))[1][-1].result == "done"
+
+
+async def test_no_secret_is_in_the_file(upstream, run, tmp_path, home):
+    upstream.script(tool_use("Bash", command="echo $DB_PASSWORD sk-ant-api03-madeup123 $HOME"), text(f"I saw {KEY}"))
+    await run(Recorder, env={"DB_PASSWORD": "hunter2hunter2"})
+    saved = (tmp_path / "run.json").read_text()
+    assert not re.search(f"hunter2|madeup123|{KEY}|{home}", saved) and "<secret> <secret> <home>" in saved
+    assert not (await run(Replay, env={"DB_PASSWORD": "another-password"}))[1][-1].is_error
+
+
+async def test_drift_is_shown_as_a_difference(upstream, run):
+    upstream.script(text("done"))
+    await run(Recorder, "First line.\nCount the cats.\n" + "Same line.\n" * 100)
+    with pytest.raises(Drift) as caught:
+        await run(Replay, "First line.\nCount the dogs.\n" + "Same line.\n" * 100)
+    changed = [line for line in str(caught.value).splitlines() if re.match("[-+]messages", line)]
+    assert [(line[0], line.split(": ")[1]) for line in changed] == [("-", "Count the cats."), ("+", "Count the dogs.")]
+    assert len(str(caught.value).splitlines()) < 12
+
+
+async def test_a_change_far_into_a_long_line_is_visible(upstream, run):
+    upstream.script(text("done"))
+    await run(Recorder, "word " * 500 + "cats" + " word" * 500)
+    with pytest.raises(Drift, match=r"(?s)word cats word.*word dogs word"):
+        await run(Replay, "word " * 500 + "dogs" + " word" * 500)
+
+
+async def test_fewer_requests_are_drift_too(upstream, run):
+    upstream.script(tool_use("Bash", command="true"), text("done"))
+    await run(Recorder)
+    with pytest.raises(Drift, match="without making 1"):
+        await run(Replay, max_turns=1)
+
+
+async def test_the_file_has_each_message_once_and_no_passing_trouble(upstream, run, tmp_path):
+    upstream.script(http_error(529, headers={"retry-after-ms": "1"}), *[tool_use("Bash", command="true")] * 3)
+    upstream.script(http_error(400, "lasting"))
+    await run(Recorder, "only once")
+    saved = (tmp_path / "run.json").read_text()
+    assert saved.count("only once") == 1 and len(json.loads(saved)["exchanges"]) == 4
+    assert "lasting" in (await run(Replay, "only once"))[1][-1].result
+
+
+async def test_a_failed_recording_leaves_the_old_one(upstream, run, tmp_path):
+    (tmp_path / "run.json").write_text("old")
+    upstream.script(tool_use("Bash", command="true"), http_error(401))
+    assert (await run(Recorder))[1][-1].api_error_status == 401
+    assert (tmp_path / "run.json").read_text() == "old"
+    with pytest.raises(ValueError, match="not a recording"):
+        await run(Replay)
+
+
+def test_the_pytest_fixture(upstream, tmp_path):
+    def run_pytest(prompt, *flags):
+        (tmp_path / "test_mine.py").write_text(USER_TEST % prompt)
+        command = [sys.executable, "-B", "-m", "pytest", "--disable-plugin-autoload", "-p", "agentstream", *flags]
+        return subprocess.run([*command, f"--basetemp={tmp_path}/temp"], capture_output=True, text=True).stdout
+
+    upstream.script(text("done"))
+    assert "--record-model" in run_pytest("Ship order 1")
+    assert "1 passed in" in run_pytest("Ship order 1", "--record-model")
+    assert (tmp_path / "recordings/test_mine/test_agent.json").exists()
+    assert "1 passed in" in run_pytest("Ship order 22")
+    assert re.search(r"\+messages.*Cancel", run_pytest("Cancel order 1"))
+    assert len(upstream.requests) == 1
+
+
+def test_the_plugin_imports_nothing_that_it_does_not_need():
+    code = "import sys, agentstream.testing.plugin; print(sys.modules.keys() & {'aiohttp', 'agentstream.model'})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
