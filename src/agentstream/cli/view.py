@@ -1,0 +1,76 @@
+"""`agentstream view`: a log, a session or a pipe, in the terminal or as a page."""
+
+import argparse
+import os
+import sys
+
+from agentstream.cli.stdio import complain
+from agentstream.errors import ConfigurationError
+from agentstream.observe.logs import Source, feed
+from agentstream.observe.page import render_html
+from agentstream.observe.summary import summarize
+from agentstream.observe.terminal import Printer
+from agentstream.sessions.paths import find_transcript
+
+_EXAMPLES = """\
+examples:
+  agentstream view run.jsonl
+  agentstream view SESSION_ID --html run.html
+  agentstream -p "Fix the failing test" --output-format stream-json | tee run.jsonl | agentstream view
+  tail -n +1 -f run.jsonl | agentstream view"""
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="agentstream view",
+        description="Show a stream-json log or a stored session, ours or Claude Code's.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("source", nargs="?", default="-", help="a file, a session id, or - for stdin (the default)")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--full", action="store_true", help="show all of every input, output and thought")
+    form.add_argument("--summary", action="store_true", help="show only the outcome and the totals")
+    form.add_argument("--json", action="store_true", help="print the summary, with its tree and ledger, as JSON")
+    form.add_argument("--html", nargs="?", const="-", metavar="FILE", help="write one self-contained page (to stdout)")
+    arguments = parser.parse_args(argv)
+    if arguments.html is not None:
+        _write_page(arguments.source, arguments.html)
+    elif arguments.json:
+        print(summarize(_source(arguments.source)).to_json())
+    elif arguments.summary:
+        print(summarize(_source(arguments.source)))
+    else:
+        source, printer = _source(arguments.source), Printer(full=arguments.full)
+        try:
+            feed(source, printer.show, lambda error: complain(str(error)))
+        finally:
+            printer.close()
+    return 0
+
+
+def _source(name: str) -> Source:
+    if name == "-":
+        if sys.stdin.isatty():
+            raise ConfigurationError("Name a log or a session id, or pipe a log in. `agentstream sessions` lists ids.")
+        return sys.stdin.buffer
+    if os.path.exists(name):
+        return name
+    if path := find_transcript(name):
+        return path
+    raise ConfigurationError(f"{name} is neither a file nor the id of a session. `agentstream sessions` lists ids.")
+
+
+def _write_page(source: str, target: str) -> None:
+    # `view --html run.jsonl` is an easy slip, and must not cost anyone their log.
+    if target != "-" and not target.lower().endswith((".html", ".htm")):
+        raise ConfigurationError(f"--html takes the name of the .html file to write, not {target}. Put the log first.")
+    if target == "-" and sys.stdout.isatty():
+        raise ConfigurationError("Give --html the name of a file to write, or redirect the output.")
+    page = render_html(_source(source)).encode()
+    if target == "-":
+        sys.stdout.buffer.write(page)
+    else:
+        # It holds what a transcript holds, so it is as private as one.
+        with open(target, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(page)

@@ -1,0 +1,173 @@
+/* A lane for each agent, then cost and context size, on one axis. Each track is an SVG of 1000 by 100 units. */
+
+const WIDTH = 1000;
+const NARROWEST = 2;
+const IDLE_SECONDS = 60;
+
+/** Sets `from` and `to` of each span on an axis that leaves out long idle stretches, and returns where those were. */
+function closeGaps() {
+  const gaps = [];
+  let skipped = began;
+  let busyUntil = began;
+  for (const span of spans) {
+    if (span.start - busyUntil > IDLE_SECONDS && span.entry?.duration_ms !== null) {
+      const at = busyUntil - skipped + 1;
+      skipped += span.start - busyUntil - 2;
+      gaps.push({ at, skipped });
+    }
+    busyUntil = Math.max(busyUntil, span.end);
+    Object.assign(span, { from: span.start - skipped, to: span.end - skipped });
+  }
+  return { gaps, length: Math.max(busyUntil - skipped, 0.001) };
+}
+
+const { gaps, length } = closeGaps();
+const everything = { from: -length * 0.004, to: length * 1.004 };
+let view = everything;
+const xOf = (at) => +(((at - view.from) / (view.to - view.from)) * WIDTH).toFixed(2);
+const atOf = (x) => view.from + (x / WIDTH) * (view.to - view.from);
+const elapsed = (at) => at + (gaps.findLast((gap) => gap.at <= at)?.skipped ?? began) - began;
+
+const laneSpans = run.lanes.map(() => []);
+for (const span of spans) if (span.kind !== "message") laneSpans[span.lane].push(span);
+const requests = requestSpans.toSorted((a, b) => a.to - b.to);
+let balance = run.opening ?? 0;
+for (const request of requests) request.balance = balance += request.entry.cost_usd ?? 0;
+
+function describe(span) {
+  const { entry } = span;
+  if (!entry) {
+    const call = run.rows[span.row];
+    return `${call.name} ${call.text}\n${call.status}${call.end ? `, ${duration(span.end - span.start)}` : ""}`;
+  }
+  return [
+    `${entry.agent}: ${entry.model}${entry.purpose === "turn" ? "" : ` (${entry.purpose})`}`,
+    `${whole(contextOf(entry))} tokens in, ${whole(entry.cache_read_tokens)} from the cache`,
+    entry.output_tokens !== null && `${whole(entry.output_tokens)} tokens out`,
+    entry.cost_usd !== null && `${duration(span.end - span.start)}, ${dollars(entry.cost_usd)}; ${dollars(span.balance)} so far`,
+  ].filter(Boolean).join("\n");
+}
+
+function ticks() {
+  const rough = (view.to - view.from) / 8;
+  const steps = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800];
+  const step = steps.find((each) => each >= rough && (timed || each >= 1)) ?? Math.ceil(rough / 3600) * 3600;
+  const first = Math.ceil(Math.max(view.from, 0) / step);
+  return Array.from({ length: 10 }, (_, index) => (first + index) * step).filter((at) => xOf(at) < WIDTH - 20);
+}
+
+/** `paths` are [class, outline] pairs; `near(x, y)` finds the span that the pointer means. */
+function track(hue, [name, figure, note], paths, near) {
+  const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
+  svg.setAttribute("viewBox", `0 0 ${WIDTH} 100`);
+  svg.setAttribute("preserveAspectRatio", "none");
+  const rules = (places) => places.map((at) => `M${xOf(at)} 0v100`).join("");
+  for (const [className, outline] of [["grid", rules(ticks())], ["gap", rules(gaps.map((gap) => gap.at))], ...paths]) {
+    const path = svg.appendChild(document.createElementNS(svg.namespaceURI, "path"));
+    path.setAttribute("class", className);
+    path.setAttribute("d", outline);
+  }
+  svg.near = near;
+  const title = element("b", hue ? "clip dot" : "clip", name);
+  const label = element("div", "label", title, element("span", "", figure), note && element("span", "clip", note));
+  label.title = `${name}\n${note}`;
+  return element("div", `track ${hue}`, label, svg);
+}
+
+function nearest(candidates, distance, limit = Infinity) {
+  let best;
+  for (const span of candidates) if (distance(span) <= limit) [best, limit] = [span, distance(span)];
+  return best;
+}
+
+function laneTrack(lane, index) {
+  const shown = laneSpans[index].filter((span) => span.to >= view.from && span.from <= view.to);
+  const bars = (kind, top) => [`bar ${kind}`, shown.filter((span) => span.kind === kind).map((span) => {
+    const left = Math.max(xOf(span.from), -1);
+    const width = Math.max(Math.min(xOf(span.to), WIDTH + 1) - left - 1, NARROWEST);
+    return `M${left} ${top}h${width}v28h${-width}z`;
+  }).join("")];
+  const near = (x, y) => nearest(
+    shown.filter((span) => (span.kind === "request") === y < 50),
+    (span) => Math.max(xOf(span.from) - x, x - xOf(span.to), 0),
+    8,
+  );
+  const note = [index && lane.status !== "completed" && lane.status, lane.description].filter(Boolean).join(" · ");
+  const figure = lane.cost === null ? "" : dollars(lane.cost);
+  return track(hueOf(index), [lane.name, figure, note], [bars("request", 18), bars("call", 54), bars("failed", 54)], near);
+}
+
+const nearestOf = (candidates) => (x) => nearest(candidates, (span) => Math.abs(xOf(span.to) - x));
+const yOf = (value, top) => (92 - (value / (top || 1)) * 82).toFixed(1);
+
+function costTrack() {
+  const steps = requests.map((request) => `H${xOf(request.to)}V${yOf(request.balance, balance)}`).join("");
+  const line = `M${xOf(0)} ${yOf(run.opening ?? 0, balance)}${steps}H${xOf(length)}`;
+  const paths = [["area hue0", `${line}V92H${xOf(0)}z`], ["curve hue0", line]];
+  return track("", ["Cost", dollars(balance), "running total"], paths, nearestOf(requests));
+}
+
+function contextTrack() {
+  const turns = requests.filter((request) => request.entry.purpose === "turn");
+  const peak = greatest([0, ...turns.map((request) => contextOf(request.entry))]);
+  const paths = [...Map.groupBy(turns, (request) => request.lane)].map(([lane, own]) => {
+    const points = own.map((request) => `${xOf(request.to)} ${yOf(contextOf(request.entry), peak)}`);
+    return [`curve ${hueOf(lane)}`, `M${points.join("L")}h0.5`];
+  });
+  return track("", ["Context", `peak ${compact(peak)}`, "tokens sent, by agent"], paths, nearestOf(turns));
+}
+
+function drawTimeline(range = everything) {
+  view = range;
+  const labels = ticks().map((at) => {
+    const label = element("span", "", timed ? (at ? duration(elapsed(at)) : "0") : `#${at + 1}`);
+    label.style.left = `${xOf(at) / 10}%`;
+    return label;
+  });
+  const axis = element("div", "track", element("div"), element("div", "axis", labels));
+  const priced = requests.some((request) => request.entry.cost_usd !== null);
+  byId("tracks").replaceChildren(
+    element("div", "lanes", run.lanes.map(laneTrack)),
+    element("div", "charts", priced && costTrack(), requests.length > 0 && contextTrack(), axis),
+  );
+  byId("unzoom").hidden = view === everything;
+}
+
+function watchTimeline() {
+  const [tracks, tip, selection] = ["tracks", "tip", "selection"].map(byId);
+  let drag = null;
+  const locate = (svg, event) => {
+    const box = svg.getBoundingClientRect();
+    return [((event.clientX - box.left) / box.width) * WIDTH, ((event.clientY - box.top) / box.height) * 100];
+  };
+  tracks.onpointerdown = (event) => {
+    const svg = event.target.closest("svg");
+    drag = svg && event.button === 0 ? { svg, event } : null;
+  };
+  tracks.onpointerleave = () => (tip.hidden = true);
+  tracks.onpointermove = (event) => {
+    const svg = event.target.closest("svg");
+    const span = !drag && svg?.near(...locate(svg, event));
+    tip.hidden = !span;
+    if (span) {
+      tip.textContent = describe(span);
+      tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - 300))}px`;
+      tip.style.top = `${event.clientY + 16}px`;
+    }
+    if (drag) {
+      const left = Math.min(event.clientX, drag.event.clientX) - byId("timeline").getBoundingClientRect().left;
+      Object.assign(selection.style, { left: `${left}px`, width: `${Math.abs(event.clientX - drag.event.clientX)}px` });
+    }
+    selection.hidden = !drag;
+  };
+  addEventListener("pointerup", (event) => {
+    if (!drag) return;
+    const [[start], [end, y]] = [drag.event, event].map((each) => locate(drag.svg, each));
+    const span = drag.svg.near(end, y);
+    drag = null;
+    selection.hidden = tip.hidden = true;
+    if (Math.abs(end - start) > 5) drawTimeline({ from: atOf(Math.min(start, end)), to: atOf(Math.max(start, end)) });
+    else if (span) jumpTo(Math.min(span.row, run.rows.length - 1));
+  });
+  byId("unzoom").onclick = () => drawTimeline();
+}

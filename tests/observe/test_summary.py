@@ -1,0 +1,171 @@
+import io
+import json
+import pickle
+from dataclasses import dataclass
+from functools import reduce
+
+import pydantic
+import pytest
+from observe.samples import calls, foreign_stream, frame, lines, returns, says, write
+from support import collect, on_both_loops, turn
+
+import agentstream as sdk
+from agentstream import RunError, run, summarize, to_json
+from agentstream.observe import summary as limits
+from agentstream.testing import http_error, reply, text, tool_use
+
+MODEL = "claude-sonnet-4-6"
+REVIEWER = {"reviewer": sdk.AgentDefinition(description="Reviews", prompt="Review.", model="claude-haiku-4-5")}
+
+
+def added_up(summary):
+    return reduce(lambda total, request: total + request.cost_usd, summary.ledger, summary.opening_usd)
+
+
+def delegating(model, background=False):
+    model.script(
+        reply(tool_use("Write", file_path="a.txt", content="a"), usage={"cache_read_input_tokens": 333}),
+        tool_use("Agent", description="Check", prompt="CHECK", subagent_type="reviewer", run_in_background=background),
+        tool_use("Bash", command="touch refused"),
+        text("Done"),
+    )
+    model.script(tool_use("Write", file_path="b.txt", content="b"), text("Fine"), when="CHECK")
+    model.always(text("Done"))
+    return model.options(model=MODEL, agents=REVIEWER, allowed_tools=["Write"])
+
+
+@on_both_loops
+@pytest.mark.parametrize("background", [False, True])
+async def test_run_gives_the_tree_the_files_the_denials_and_the_ledger(model, tmp_path, background):
+    summary = await run("go", delegating(model, background))
+
+    assert (summary.answer, summary.is_error, summary.missing) == ("Done", False, [])
+    write_a, agent, bash = summary.main.calls
+    assert (write_a.input["content"], write_a.status, bash.status) == ("a", "ok", "denied")
+    assert (agent.subagent.name, agent.subagent.status) == ("reviewer", "completed")
+    assert [call.subject for call in summary.calls] == ["a.txt", "Check", "b.txt", "touch refused"]
+    assert summary.files_changed == [str(tmp_path / "a.txt"), str(tmp_path / "b.txt")]
+    assert [denial["tool_name"] for denial in summary.denials] == ["Bash"]
+    assert len(summary.ledger) == len(model.requests)
+    assert [request.model for request in summary.ledger if request.agent == "reviewer"] == ["claude-haiku-4-5"] * 2
+    assert agent.subagent.cost_usd == pytest.approx(2 * (100 * 1 + 20 * 5) / 1e6)
+    assert (summary.ledger[0].context_tokens, summary.totals.cache_read_tokens) == (433, 333)
+    assert added_up(summary) == summary.total_cost_usd == summary.result.total_cost_usd
+    assert len(repr(summary)) < 120
+
+
+async def test_a_resumed_run_has_an_opening_balance(model):
+    first = await run("go", delegating(model))
+    second = await run("again", model.options(model=MODEL, resume=first.session_id))
+    assert (first.opening_usd, second.opening_usd, len(second.ledger)) == (0, first.total_cost_usd, 1)
+    assert added_up(second) == second.result.total_cost_usd
+    assert second.missing == []
+
+
+async def test_messages_their_log_and_their_transcript_agree(model, tmp_path, home):
+    messages = await collect("go", delegating(model))
+    live = summarize(messages)
+    logged = summarize(write(tmp_path / "log", "\n".join(map(to_json, messages))))
+    assert logged.to_json() == live.to_json()
+
+    (path,) = home.glob(f".claude/projects/*/{live.session_id}.jsonl")
+    stored = summarize(path)
+    assert (stored.answer, stored.files_changed, stored.denials) == (live.answer, live.files_changed, live.denials)
+    assert (stored.ledger, stored.total_cost_usd, added_up(stored)) == (live.ledger, *[live.total_cost_usd] * 2)
+    assert [(call.id, call.status) for call in stored.calls] == [(call.id, call.status) for call in live.calls]
+    assert [repr(agent) for agent in stored.subagents] == [repr(agent) for agent in live.subagents]
+
+
+async def test_compaction_and_a_cleared_session_are_counted(model):
+    model.always(text("ok"))
+    async with sdk.ClaudeSDKClient(model.options(model=MODEL)) as client:
+        summary = summarize([m for prompt in ("a", "/compact", "/clear", "b") for m in await turn(client, prompt)])
+    assert [request.purpose for request in summary.ledger] == ["turn", "compaction", "turn"]
+    assert (summary.total_cost_usd, summary.missing) == (pytest.approx(3 * 0.0006), [])
+
+
+async def test_a_failed_run_raises_with_what_it_spent(model):
+    model.script(tool_use("Bash", command="echo hi"), http_error(400, "No good"))
+    with pytest.raises(sdk.ResultError, match="No good") as caught:
+        await run("go", model.options(model=MODEL))
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.api_error_status, error.summary.is_error) == (400, True)
+    assert error.summary.total_cost_usd == added_up(error.summary) > 0
+
+
+@dataclass
+class Finding:
+    line: int
+    causes: "list[Finding]"
+
+
+class Review(pydantic.BaseModel):
+    line: int
+    causes: list[Finding]
+
+    @pydantic.field_validator("line")
+    @classmethod
+    def exists(cls, line):
+        assert line < 100, "no such line"
+        return line
+
+
+@pytest.mark.parametrize("kind", [Finding, Review])
+async def test_structured_output_is_typed(model, kind):
+    model.script(
+        tool_use("StructuredOutput", line=1, causes=[{"line": "two"}]),
+        tool_use("StructuredOutput", line=1, causes=[{"line": 2, "causes": []}]),
+    )
+    summary = await run("go", model.options(), output_type=kind)
+    assert summary.output == kind(line=1, causes=[Finding(2, [])])
+    assert json.loads(summary.to_json())["output"] == {"line": 1, "causes": [{"line": 2, "causes": []}]}
+
+
+async def test_output_that_the_class_refuses_is_an_error_that_keeps_it(model):
+    model.script(tool_use("StructuredOutput", line=500, causes=[]))
+    with pytest.raises(RunError, match="no such line") as caught:
+        await run("go", model.options(), output_type=Review)
+    assert caught.value.summary.output == {"line": 500, "causes": []}
+
+
+async def test_an_output_type_that_is_no_object_is_refused_before_any_request(model):
+    with pytest.raises(TypeError, match="dataclass"):
+        await run("go", model.options(), output_type=list[int])
+    assert not model.requests
+
+
+def test_a_foreign_log_says_what_it_lacks():
+    summary = summarize(io.StringIO(lines(foreign_stream())))
+    assert (summary.answer, summary.total_cost_usd, summary.opening_usd) == ("Fixed.", 0.25, None)
+    assert sorted((r.message_id, r.agent) for r in summary.ledger) == [
+        *[("m1", "main"), ("m2", "main"), ("m3", "reviewer"), ("m4", "main"), ("m5", "main")]
+    ]
+    assert {(r.context_tokens, r.output_tokens, r.cost_usd, r.duration_ms) for r in summary.ledger} == {
+        (100, None, None, None)
+    }
+    assert summary.files_changed == ["/app/a.py", "/app/notes.md"]
+    assert len(summary.denials) == 1
+    assert "cost and latency" in summary.missing[0] and "output tokens" in summary.missing[1]
+
+
+def test_partial_messages_give_a_foreign_log_its_output_tokens():
+    delta = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 42}}
+    summary = summarize(io.StringIO(lines([says("m", "Hi"), frame("stream_event", event=delta)])))
+    assert summary.totals.output_tokens == 42
+
+
+def test_a_torn_log_is_summarised_as_far_as_it_goes(tmp_path):
+    summary = summarize(write(tmp_path / "log", lines(foreign_stream())[:-20]))
+    assert (summary.answer, summary.result, summary.total_cost_usd) == ("Fixed.", None, None)
+    assert summary.missing[0].startswith("Line 15 ") and summary.missing[1].startswith("No result")
+
+
+def test_a_huge_log_is_listed_in_part_and_counted_in_full(monkeypatch):
+    monkeypatch.setattr(limits, "_LEDGER_LINES", 10)
+    monkeypatch.setattr(limits, "_TREE_BYTES", 10_000)
+    log = lines(f for n in range(50) for f in (calls(f"m{n}", f"t{n}", "Read", {}), returns(f"t{n}", "x" * 1000)))
+    summary = summarize(io.StringIO(log))
+    assert (summary.totals.requests, summary.totals.tool_calls, summary.totals.input_tokens) == (50, 50, 500)
+    assert len(summary.ledger) == 10 and 0 < len(summary.calls) < 10
+    assert "The ledger lists the first 10 of 50 requests." in summary.missing
+    assert len(summarize(io.StringIO(log), complete=True).calls) == 50

@@ -1,0 +1,73 @@
+import json
+import os
+import runpy
+import socket
+import threading
+from pathlib import Path
+
+import anyio
+import httpx2
+import pytest
+import uvicorn
+from observe.browser import CHROMIUM, Browser
+from support import eventually
+
+from agentstream.testing import text, tool_use
+
+EXAMPLE = Path(__file__).parents[2] / "examples/web.py"
+
+
+@pytest.fixture
+def site(model):
+    """The example's address, served by uvicorn; and a function that says whether it is answering anyone."""
+    options = model.options(permission_mode="bypassPermissions", include_partial_messages=True)
+    app = runpy.run_path(str(EXAMPLE))["create_app"](options)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", lambda: bool(server.server_state.tasks)
+        server.should_exit = True
+        thread.join()
+
+
+async def test_a_run_is_streamed_as_events(model, site):
+    model.script(text("One\n\nTwo"))
+    async with httpx2.AsyncClient() as client:
+        response = await client.post(f"{site[0]}/runs", json={"prompt": "go"})
+    frames = [json.loads(event.removeprefix("data: ")) for event in response.text.split("\n\n") if event]
+    assert (frames[0]["subtype"], frames[-1]["result"]) == ("init", "One\n\nTwo")
+
+
+async def test_when_the_browser_goes_away_no_further_request_or_command_starts(model, site, tmp_path):
+    url, busy = site
+    os.mkfifo(tmp_path / "pipe")
+    model.script(tool_use("Bash", command="sleep 100 > pipe"))
+    model.always(tool_use("Bash", command="touch later"))
+    async with httpx2.AsyncClient() as client, client.stream("POST", f"{url}/runs", json={"prompt": "go"}):
+        pipe = await anyio.open_file(tmp_path / "pipe")  # This returns once the command is running.
+    async with pipe:
+        assert await pipe.read() == ""  # And this, once it is dead.
+    await eventually(lambda: not busy())
+    assert len(model.requests) == 1 and not (tmp_path / "later").exists()
+
+
+async def test_a_form_on_another_site_starts_nothing(model, site):
+    async with httpx2.AsyncClient() as client:
+        plain = await client.post(f"{site[0]}/runs", content='{"prompt":"go"}', headers={"content-type": "text/plain"})
+        renamed = await client.post(f"{site[0]}/runs", json={"prompt": "go"}, headers={"host": "other.example"})
+    assert (plain.status_code, renamed.status_code, model.requests) == (422, 400, [])
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
+async def test_the_page_shows_the_answer(model, site, tmp_path):
+    model.script(tool_use("Bash", command="true"), text("<b>Done</b>"))
+    browser = Browser(tmp_path / "profile")
+    try:
+        browser.open(site[0])
+        browser.type("input", "go")
+        browser.click("button")
+        await eventually(lambda: "$" in browser.texts("pre")[0])
+        assert browser.texts("pre")[0].split()[:2] == ["[Bash]", "<b>Done</b>"]
+    finally:
+        browser.close()
