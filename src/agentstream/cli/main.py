@@ -1,0 +1,73 @@
+"""The entry point: arguments, subcommands, and what is said when they are wrong."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+
+from agentstream.cli.stdio import complain
+from agentstream.errors import ClaudeSDKError
+from agentstream.version import __version__
+from agentstream.wire.flags import Parser
+
+COMMANDS = {
+    "demo": "watch the engine fix a bug, with a scripted model and no key",
+    "doctor": "show the credentials, endpoint, model and settings that would be used",
+    "sessions": "list, show and manage stored sessions",
+    "view": "show a stream-json log or a session",
+    "batch": "run many prompts at once",
+    "worker": "run durable agents for a Temporal task queue",
+}
+
+_EXAMPLES = """\
+examples:
+  agentstream -p "Why does test_login fail?"
+  git diff | agentstream -p "Review this change"
+  agentstream -p "Fix the failing test" --allowedTools Edit "Bash(pytest *)"
+  agentstream -p "List the TODOs" --output-format stream-json | jq .
+
+The API key comes from ANTHROPIC_API_KEY. The exit status is 1 after an error result or a usage error."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if arguments and arguments[0] in _commands():
+            status: int = import_module(f"agentstream.cli.{arguments[0]}").main(arguments[1:])
+        else:
+            values = _parser().values(arguments)
+            status = import_module("agentstream.cli.run").run(values)
+        sys.stdout.flush()
+    except ClaudeSDKError as error:
+        complain(str(error))
+        return 1
+    except BrokenPipeError:
+        # The reader has all that it wants. Without this, Python would try the rest of its buffer again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        complain(str(error))
+        return 1
+    return status
+
+
+def _commands() -> dict[str, str]:
+    return {name: summary for name, summary in COMMANDS.items() if find_spec(f"agentstream.cli.{name}")}
+
+
+def _parser() -> Parser:
+    commands = "\n".join(f"  {name:10}{summary}" for name, summary in _commands().items())
+    parser = Parser(
+        prog="agentstream",
+        usage="agentstream -p PROMPT [flags]\n       agentstream COMMAND [--help]",
+        description=f"Run a coding agent in this directory.\n\ncommands:\n{commands}",
+        epilog=_EXAMPLES,
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=36),
+    )
+    parser.add_argument("prompt", nargs="?", default=None, metavar="PROMPT", help="what to do; stdin is added to it")
+    parser.add_argument("-v", "--version", action="version", version=f"{__version__} (agentstream)")
+    return parser

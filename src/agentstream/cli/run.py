@@ -1,0 +1,122 @@
+"""A run of the command line: its flags checked, its messages written, its signals obeyed."""
+
+import asyncio
+import os
+import signal
+import sys
+
+import anyio
+
+from agentstream.cli.inputs import Input, PromptInput, StreamInput, read_prompt
+from agentstream.cli.outputs import Output, StreamOutput, TerminalOutput, choose_output
+from agentstream.errors import ConfigurationError, SessionError
+from agentstream.runtime.tasks import Task
+from agentstream.wire.control import encode_line
+from agentstream.wire.flags import BY_KEY
+from agentstream.wire.ids import new_id
+from agentstream.wire.json import Json
+
+_TIME_TO_STOP = 3.0
+
+
+def run(values: Json) -> int:
+    _check_formats(values)
+    output = choose_output(values)
+    if isinstance(output, TerminalOutput):
+        values["include_partial_messages"] = True
+    source = StreamInput(values) if values.get("input") == "stream-json" else PromptInput(values, read_prompt(values))
+    return asyncio.run(Run(source, output, values).until_done())
+
+
+def _check_formats(values: Json) -> None:
+    streams_in, streams_out = values.get("input") == "stream-json", values.get("output") == "stream-json"
+    if streams_in and not streams_out:
+        raise ConfigurationError("--input-format stream-json needs --output-format stream-json.")
+    for key in ("include_partial_messages", "mirror"):
+        if key in values and not streams_out:
+            raise ConfigurationError(f"{BY_KEY[key].names} needs --output-format stream-json.")
+    if values.get("prompt_tool") == "stdio" and not streams_in:
+        raise ConfigurationError("--permission-prompt-tool stdio needs --input-format stream-json.")
+
+
+class Run:
+    def __init__(self, source: Input, output: Output, values: Json) -> None:
+        self._source, self._output, self._values = source, output, values
+        self._result: Json | None = None
+        self._in_turn = False
+        self._signal: int | None = None
+
+    async def until_done(self) -> int:
+        loop, source = asyncio.get_running_loop(), self._source
+        self._feeding = Task(self._feed)
+        self._stopping = anyio.CancelScope()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                loop.add_signal_handler(number, self._on_signal, number)
+        try:
+            with self._stopping:
+                await self._relay()
+        except SessionError as error:
+            if "resume" in self._values and self._result is None and isinstance(self._output, StreamOutput):
+                await self._output.show([_refusal(error)])
+            raise
+        finally:
+            self._feeding.cancel()
+            with anyio.CancelScope() as self._stopping:
+                await source.close()
+        if self._signal not in (None, signal.SIGINT):
+            return 128 + (self._signal or 0)
+        with anyio.CancelScope() as self._stopping:
+            await self._output.finish(self._result)
+        return int(self._signal is None and self._result is not None and self._result["is_error"])
+
+    async def _feed(self) -> None:
+        try:
+            await self._source.feed()
+        except Exception as error:
+            self._source.outbox.close(error)
+
+    async def _relay(self) -> None:
+        """Frames are asked for only once the earlier ones are written, so a slow reader holds the engine back."""
+        outbox = self._source.outbox
+        while (first := await outbox.get()) is not None:
+            frames = [first, *outbox.frames]
+            outbox.frames.clear()
+            for frame in frames:
+                if frame["type"] == "result":
+                    self._result, self._in_turn = frame, False
+                elif frame.get("subtype") == "init":
+                    self._in_turn = True
+                if "debug" in self._values and frame["type"] != "stream_event":
+                    os.write(sys.stderr.fileno(), encode_line(frame))
+            await self._output.show(frames)
+            if self._signal and not self._in_turn:
+                return
+
+    def _on_signal(self, number: int) -> None:
+        """The first SIGINT lets the turn report its interruption. Anything else stops the run where it is."""
+        gentle = number == signal.SIGINT and self._signal is None and self._in_turn
+        self._signal = number
+        self._feeding.cancel()
+        if gentle and self._source.backend is not None:
+            Task(self._source.backend.control, {"subtype": "interrupt"})
+            self._stopping.deadline = asyncio.get_running_loop().time() + _TIME_TO_STOP
+        else:
+            self._stopping.cancel()
+
+
+def _refusal(error: SessionError) -> Json:
+    """The result that tells a program why its session could not be resumed."""
+    return {
+        "type": "result",
+        "subtype": "error_during_execution",
+        "is_error": True,
+        "errors": [str(error)],
+        **dict.fromkeys(("duration_ms", "duration_api_ms", "num_turns", "total_cost_usd"), 0),
+        "stop_reason": None,
+        "usage": {"input_tokens": 0, "output_tokens": 0},
+        "modelUsage": {},
+        "permission_denials": [],
+        "session_id": new_id(),
+        "uuid": new_id(),
+    }

@@ -1,0 +1,50 @@
+"""Standard input and output, without ever blocking the event loop.
+
+The descriptors stay in blocking mode, since the shell and other programs share it. So they are touched only when ready.
+"""
+
+import os
+import select
+import sys
+
+from agentstream.errors import ConfigurationError
+
+STDIN, STDOUT = 0, 1
+
+
+def input_ready(seconds: float = 0) -> bool:
+    return bool(select.select([STDIN], [], [], seconds)[0])
+
+
+async def read_input() -> bytes:
+    """The next piece of stdin; empty at its end."""
+    import anyio
+
+    await (anyio.sleep(0) if input_ready() else anyio.wait_readable(STDIN))
+    return os.read(STDIN, 1 << 16)
+
+
+async def write_output(data: bytes) -> None:
+    import anyio
+
+    rest = memoryview(data)
+    while rest:
+        if not select.select([], [STDOUT], [], 0)[1]:
+            await anyio.wait_writable(STDOUT)
+        # A pipe that is ready has room for PIPE_BUF bytes, and perhaps no more.
+        rest = rest[os.write(STDOUT, rest[: select.PIPE_BUF]) :]
+
+
+def complain(text: str) -> None:
+    from agentstream.observe.text import printable
+
+    print(f"agentstream: {printable(text)}", file=sys.stderr)
+
+
+def read_file(path: str) -> str:
+    """A file that a flag names."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise ConfigurationError(f"Cannot read {path}: {getattr(error, 'strerror', error)}") from None
