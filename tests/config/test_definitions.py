@@ -75,8 +75,8 @@ async def test_commands_and_skills(disk):
 
     config = await disk.load_trusted()
 
-    fix, pdf, two = config.commands["fix"], config.skills["pdf"], config.skills["two"]
-    assert (list(config.commands), list(config.skills)) == (["fix", "db:migrate"], ["pdf", "two"])
+    fix, pdf, two = config.commands["fix"], config.skills["one"], config.skills["two"]
+    assert (list(config.commands), list(config.skills)) == (["fix", "db:migrate", "pdf"], ["one", "two"])
     assert config.commands["db:migrate"].description == "Migrate the database"
     assert (fix.argument_hint, fix.allowed_tools, fix.trusted) == ("[a] [b]", ("Bash(git *)", "Read"), True)
     assert (pdf.model_may_invoke, two.user_may_invoke, two.description) == (False, False, "Two. In May.")
@@ -84,6 +84,32 @@ async def test_commands_and_skills(disk):
     config = await disk.load()
     assert (config.commands["fix"].allowed_tools, config.commands["fix"].trusted) == ((), False)
     assert "fix.md (allowed-tools, shell snippets)" in config.notice
+
+
+async def test_the_skills_option_takes_either_name(disk):
+    disk.markdown(".claude/skills/folder/SKILL.md", "Steps.", name="given")
+    assert (await disk.load(skills=["given", "folder"])).options.skills == ["folder", "folder"]
+
+
+async def test_a_subfolder_inherits_from_its_repository_and_no_further(disk):
+    disk.write("sub/.claude/commands/both.md", "Near.")
+    for name in ".claude/commands/both.md", ".claude/commands/root.md", "../.claude/commands/above.md":
+        disk.write(name, "Far.")
+    disk.write("../extra/.claude/skills/added/SKILL.md", "!`date`")
+    disk.write(".mcp.json", {"mcpServers": {"s": {"command": "x"}}})
+    disk.settings("project", env={"SHARED": "1"})
+    disk.settings("local", permissions={"deny": ["Read(/x)"]})
+    options = {"cwd": disk.path("sub"), "add_dirs": ["../../extra"]}
+    assert list((await disk.load(**options)).commands) == ["both"]
+
+    disk.path(".git").mkdir()
+    config = await disk.load_trusted(**options)
+
+    assert {name: command.body for name, command in config.commands.items()} == {"both": "Near.", "root": "Far."}
+    assert (list(config.skills), list(config.mcp_servers), "SHARED" in config.env) == (["added"], ["s"], False)
+    assert [rule.root for rule in config.rules] == [str(disk.cwd)]
+    config = await disk.load(**options)
+    assert (config.mcp_servers, config.skills["added"].trusted) == ({}, False)
 
 
 async def test_a_setting_switches_snippets_off(disk):

@@ -30,6 +30,23 @@ async def test_agents_md_stands_in_and_is_never_read_twice(disk):
     assert texts((await disk.load()).memory) == ["user", "agents", "more"]
 
 
+@pytest.mark.parametrize("name", ["../CLAUDE.md", "CLAUDE.local.md"])
+async def test_any_claude_md_rules_out_every_agents_md(disk, name):
+    disk.write("AGENTS.md", "agents")
+    inner = str(disk.write("sub/AGENTS.md", "inner"))
+    assert texts(NestedMemory(await disk.load()).after_read(inner)) == ["inner"]
+    disk.write(name, "claude")
+    config = await disk.load()
+    assert (texts(config.memory), NestedMemory(config).after_read(inner)) == (["claude"], [])
+
+
+async def test_notes_for_people_are_not_sent(disk):
+    kept = "Use <!-- this -->\n```\n<!-- code -->\n```\n<!-- unclosed"
+    disk.write("old.md", "old")
+    disk.write("CLAUDE.md", f"---\nowner: me\n---\n<!-- was:\n@old.md\n-->\n{kept}")
+    assert [memory.text for memory in (await disk.load()).memory] == [kept]
+
+
 async def test_imports(disk):
     for name in "b.md", "c d.md", "e.md", "code.md", "example.com":
         disk.write(f"docs/{name}", name)
@@ -96,7 +113,7 @@ async def test_files_that_cannot_be_used_are_named_and_the_rest_load(disk):
     disk.link(".claude/rules/loop.md", "loop.md")
     disk.link(".claude/rules/again", ".")
     config = await disk.load()
-    assert texts(config.memory) == ["root"]
+    assert [memory.text for memory in config.memory] == ["root @pipe", "one\ncaf\ufffd"]
     for words in "pipe: it is not a regular", "huge.md: it is larger", "latin.md, line 2", "loop.md: it cannot be read":
         assert words in config.notice
 

@@ -407,7 +407,7 @@ async def test_load_timeout_ms(model):
             await anyio.sleep_forever()
 
     options = model.options(resume=str(uuid.uuid4()), session_store=Stuck(), load_timeout_ms=10)
-    with pytest.raises(sdk.ProcessError, match="10 ms"):
+    with pytest.raises(sdk.ProcessError, match="load_timeout_ms"):
         [message async for message in sdk.query(prompt="Go.", options=options)]
 
 

@@ -12,7 +12,6 @@ BAD = [
     ("tools", {"type": "preset", "preset": "other"}),
     ("allowed_tools", "Read"),
     ("allowed_tools", ["Bash(ls"]),
-    ("disallowed_tools", None),
     ("disallowed_tools", ["Bash(rm"]),
     ("system_prompt", {"type": "custom"}),
     ("system_prompt", {"type": "file", "path": "missing.md"}),
@@ -41,6 +40,7 @@ BAD = [
     ("skills", ["pdf), Bash(*"]),
     ("skills", ["kit:*"]),
     ("sandbox", {"enabled": True, "filesystem": {"denyRead": "/srv"}}),
+    ("sandbox", {"enabled": True, "filesystem": {"denyread": ["/srv"]}}),
     ("plugins", [{"type": "git", "path": "x"}]),
     ("max_thinking_tokens", -1),
     ("thinking", {"type": "enabled"}),
@@ -59,6 +59,13 @@ BAD = [
 async def test_a_bad_value(disk, option, value):
     with pytest.raises(ConfigurationError, match=option):
         await disk.load(**{option: value})
+
+
+async def test_none_and_empty_text_mean_not_set(disk):
+    blanks = dict.fromkeys(["disallowed_tools", "mcp_servers", "add_dirs", "plugins", "betas", "env"])
+    assert (await disk.load(**blanks, permission_mode="", effort="")).options == (await disk.load()).options
+    assert (await disk.load(skills=())).options.skills == []
+    assert (await disk.load(permission_mode="manual")).permission_mode == "default"
 
 
 async def test_two_answerers_of_permission_requests(disk):

@@ -3,6 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import replace
 from typing import Any, get_args
 
 from agentstream.config.environment import variable_problem
@@ -178,18 +180,32 @@ _NOT_QUOTED = {"env", "settings", "mcp_servers", "system_prompt", "extra_body", 
 _DEFAULTS = vars(ClaudeAgentOptions())
 
 
-def _check_fields(holder: object, checks: dict[str, Check], prefix: str = "", defaults: Mapping[str, Any] = {}) -> None:
-    values = vars(holder)
+def _check_fields(
+    holder: object, checks: dict[str, Check], prefix: str = "", defaults: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """Returns plainer values: a list for a tuple or set, and the default for None or "", which mean "not set"."""
+    values, plainer = vars(holder), {}
     for name, (test, expected) in checks.items():
         value = values.get(name)
-        if value != defaults.get(name) and not (value is not None and test(value)):
+        if value == defaults.get(name):
+            continue
+        if value is not None and test(value):
+            if isinstance(value, tuple | set | frozenset):
+                plainer[name] = list(value)
+        elif value is None or value == "":
+            plainer[name] = copy(defaults.get(name))
+        else:
             found = "" if name in _NOT_QUOTED else f", not {value!r:.200}"
             raise ConfigurationError(f"{prefix}{name} must be {expected}{found}.")
+    return plainer
 
 
-def check_options(options: ClaudeAgentOptions) -> None:
-    """Raise ConfigurationError for the first option that the local engine cannot honour."""
-    _check_fields(options, _OPTIONS, defaults=_DEFAULTS)
+def checked(options: ClaudeAgentOptions) -> ClaudeAgentOptions:
+    """The options in their plain form. ConfigurationError for the first that the local engine cannot honour."""
+    if str(options.permission_mode) == "manual":
+        options = replace(options, permission_mode="default")
+    if plainer := _check_fields(options, _OPTIONS, defaults=_DEFAULTS):
+        options = replace(options, **plainer)
     if options.user is not None:
         raise ConfigurationError(
             "user cannot be honoured: the agent runs inside this process, under its account. "
@@ -221,3 +237,4 @@ def check_options(options: ClaudeAgentOptions) -> None:
             raise ConfigurationError(f"hooks[{event!r}] must be a list of HookMatcher.")
         for matcher in matchers:
             _check_fields(matcher, _MATCHER, f"hooks[{event!r}]: ")
+    return options

@@ -56,6 +56,9 @@ class Definitions:
             else:
                 prompts = self.skills if kind == "skills" else self.commands
                 prompts.update(await paced(self._prompts(source, kind, path)))
+        for skill in self.skills.values():
+            if skill.alias and skill.alias not in self.skills:
+                self.commands.setdefault(skill.alias, skill._replace(name=skill.alias, model_may_invoke=False))
 
     def _prompts(self, source: Source, kind: str, top: str) -> Iterator[tuple[str, Prompt] | None]:
         may_run = source.trusted and (self._may_run or source.name == "managed")
@@ -121,11 +124,11 @@ def _parse_prompt(
     data: bytes, name: str, path: str, kind: str, source: Source, may_run: bool, may_grant: bool
 ) -> _Found:
     document = parsed(Document, data)
-    if kind == "skills":
-        # A title such as "PDF tools" could not be typed after a slash, so the folder names such a skill.
-        given = document.word("name") or ""
-        name = given if len(given.split()) == 1 else name
-    name = _qualified(name, source)
+    # A title such as "PDF tools" could not be typed after a slash.
+    given = (document.word("name") or "").split() if kind == "skills" else []
+    alias = given[0] if len(given) == 1 and given[0] != name else ""
+    if source.plugin:
+        name, alias = _qualified(alias or name, source), ""
     places = {"${CLAUDE_SKILL_DIR}": os.path.dirname(path), "${CLAUDE_PLUGIN_ROOT}": source.folder}
     allowed_tools = (_rules(document, "allowed-tools") or []) if may_grant else []
     for variable, folder in places.items():
@@ -141,6 +144,7 @@ def _parse_prompt(
         trusted=may_run,
         model_may_invoke=not document.flag("disable-model-invocation"),
         user_may_invoke=document.flag("user-invocable") is not False,
+        alias=alias,
     )
     grants = ("allowed-tools",) * document.has("allowed-tools") + ("shell snippets",) * has_snippets(document.body)
     return _Found(name, prompt, grants, document.has("hooks"))

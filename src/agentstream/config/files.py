@@ -32,6 +32,11 @@ class BadFile(ValueError):
         return f"{path}, line {self.line}: {self}" if self.line else f"{path}: {self}"
 
 
+class NotUtf8(BadFile):
+    def __init__(self, data: bytes, error: UnicodeDecodeError) -> None:
+        super().__init__("it is not UTF-8; save it as UTF-8", data.count(b"\n", 0, error.start) + 1)
+
+
 def read_bytes(path: str, limit: int) -> bytes | None:
     """The content of a regular file, or None if there is no such file."""
     try:
@@ -59,7 +64,7 @@ def as_text(data: bytes) -> str:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise BadFile("it is not UTF-8; save it as UTF-8", data.count(b"\n", 0, error.start) + 1) from None
+        raise NotUtf8(data, error) from None
     if "\0" in text:
         raise BadFile("it is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -97,7 +102,12 @@ def load(survey: Survey, real: str, parse: Callable[..., T], *arguments: Hashabl
         survey.bytes_read += len(data)
         if survey.bytes_read > TOTAL_LIMIT:
             raise ConfigurationError(f"With {real}, the configuration is larger than {TOTAL_LIMIT // MIB} MiB.")
-        return parsed(parse, data, *arguments)
+        try:
+            return parsed(parse, data, *arguments)
+        except NotUtf8 as problem:
+            result = parsed(parse, data.decode(errors="replace").encode(), *arguments)
+            survey.warn(f"Some characters are lost in {problem.at(survey.shown(real))}.")
+            return result
     except BadFile as problem:
         survey.warn(f"Skipped {problem.at(survey.shown(real))}.")
         return None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from agentstream.config.files import MIB, BadFile, parsed, read_bytes
+from agentstream.config.files import MIB, BadFile, NotUtf8, parsed, read_bytes
 from agentstream.errors import ConfigurationError
 from agentstream.wire.json import Json, clean
 
@@ -58,7 +58,7 @@ def decode_object(data: bytes) -> Json:
     except json.JSONDecodeError as error:
         raise BadFile(f"it is not valid JSON ({error.msg}, at column {error.colno})", error.lineno) from None
     except UnicodeDecodeError as error:
-        raise BadFile("it is not UTF-8; save it as UTF-8", data.count(b"\n", 0, error.start) + 1) from None
+        raise NotUtf8(data, error) from None
     except RecursionError:
         raise BadFile("it is nested too deeply") from None
     except BadFile:

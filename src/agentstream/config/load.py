@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from agentstream.config import survey as places
 from agentstream.config.access import collect_rules, disabled_modes, starting_mode, working_directories
-from agentstream.config.checks import EFFORTS, check_options
+from agentstream.config.checks import EFFORTS, checked
 from agentstream.config.environment import HostEnvironment, environments
-from agentstream.config.memory_places import starting_places
+from agentstream.config.memory_places import Place, has_claude_md, starting_places
 from agentstream.config.resolved import Config, Memory, PathRule, Prompt
 from agentstream.config.settings import Layer, Settings, read_settings
 from agentstream.config.survey import Source, Survey, exists
@@ -33,14 +33,14 @@ _SKILLS_TRUST = MappingProxyType({"user": True, "project": False})
 
 async def load_config(options: ClaudeAgentOptions) -> Config:
     """Raise ConfigurationError for whatever cannot be honoured, and CLIConnectionError if `cwd` is missing."""
-    check_options(options)
+    options = checked(options)
     host = HostEnvironment.now()
     cwd = _working_directory(options)
     if options.extra_args:
         from agentstream.wire.launch import fold_extra_args
 
         options = fold_extra_args(options, lambda path: read_named_file(os.path.join(cwd, path), "extra_args"))
-        check_options(options)
+        options = checked(options)
     survey = _survey(options, host, cwd)
     sources = survey.sources()
     settings = read_settings(survey, sources, options.settings)
@@ -79,9 +79,13 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
             survey.rules += guard_rules(settings)
 
     excludes = tuple(settings.joined("claudeMdExcludes"))
-    memory, path_rules = await _memory(survey, sources, excludes)
+    memory_places = starting_places(survey, sources)
+    memory, path_rules = await _memory(survey, memory_places, excludes) if memory_places else ((), ())
     forbidden = disabled if may_bypass else (*disabled, "bypassPermissions")
     agents, commands, skills = await _definitions(options, survey, sources, settings, plugins, forbidden)
+    if options.skills and options.skills != "all":
+        folders = {skill.alias: name for name, skill in skills.items() if skill.alias not in skills}
+        options = replace(options, skills=[folders.get(name, name) for name in options.skills])
     servers, agents = _servers(options, survey, settings, plugin_layers, agents, env, child_env)
     system_prompt = read_system_prompt(options.system_prompt, survey)
     return Config(
@@ -105,6 +109,7 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
         directories=working_directories(options, settings, survey),
         trust=survey.trust,
         memory=memory,
+        has_claude_md=has_claude_md(memory_places),
         path_rules=path_rules,
         memory_excludes=excludes,
         agents=agents,
@@ -148,10 +153,8 @@ def _survey(options: ClaudeAgentOptions, host: HostEnvironment, cwd: str) -> Sur
 
 
 async def _memory(
-    survey: Survey, sources: list[Source], excludes: tuple[str, ...]
+    survey: Survey, found: list[Place], excludes: tuple[str, ...]
 ) -> tuple[tuple[Memory, ...], tuple[PathRule, ...]]:
-    if not (found := starting_places(survey, sources)):
-        return (), ()
     from agentstream.config.files import paced
     from agentstream.config.memory import MemoryReader
 
@@ -171,6 +174,12 @@ async def _definitions(
     forbidden_modes: tuple[PermissionMode, ...],
 ) -> tuple[Mapping[str, AgentDefinition], Mapping[str, Prompt], Mapping[str, Prompt]]:
     found = list(plugins.folders) if plugins else []
+    if "project" in survey.trust:
+        found += [
+            (survey.source("project", folder), "skills", path)
+            for folder in (os.path.realpath(survey.absolute(named)) for named in options.add_dirs)
+            if exists(path := f"{folder}/.claude/skills")
+        ]
     for source in sources:
         folder = f"{source.folder}/.claude" if source.name == "managed" else source.folder
         for kind in ("agents", "commands", "skills") if source.name != "local" else ():
@@ -197,7 +206,8 @@ def _servers(
 ) -> tuple[Mapping[str, Json], Mapping[str, AgentDefinition]]:
     """The session's servers, and the agents with their own servers put through the same expansion and policy."""
     with_servers = agents and {name: agent for name, agent in agents.items() if agent.mcpServers}
-    files = (f"{survey.cwd}/.mcp.json", survey.user_state, f"{places.MANAGED_DIR}/managed-mcp.json")
+    files = [f"{folder}/.mcp.json" for folder in survey.project_folders]
+    files += survey.user_state, f"{places.MANAGED_DIR}/managed-mcp.json"
     if not (options.mcp_servers or plugins or with_servers or any(map(exists, files))):
         return _NOTHING, agents
     from agentstream.config.servers import ServerList

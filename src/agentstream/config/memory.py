@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentstream.config.files import as_text, load, markdown_files, may_open, parsed, resolve
+from agentstream.config.files import BadFile, as_text, load, markdown_files, may_open, parsed, resolve
 from agentstream.config.front_matter import Document
 from agentstream.config.memory_places import Place, places_in
 from agentstream.config.resolved import Config, Memory, PathRule
@@ -20,8 +20,13 @@ if TYPE_CHECKING:
 MOST_HOPS = 5
 _MOST_PATTERNS = 1000
 _AGENT_MEMORY_LINES = 200
-_FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})")
-_SPAN_OR_IMPORT = re.compile(r"`[^`]*`|(?<![^\s(*_])@((?:\\ |[^\s`\\\0]++){1,99}+)")
+_MARKUP = re.compile(
+    r"^[ \t]*+(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+).*?(?:^[ \t]*+(?P=fence)[`~]*+[ \t]*+$|\Z)"
+    r"|(?P<comment>^[ ]{0,3}<!--(?:(?!<!--).)*?-->\n?)"
+    r"|`[^`\n]*+`"
+    r"|(?<![^\s(*_])@(?P<path>(?:\\[ ]|[^\s`\\]++){1,99}+)",
+    re.MULTILINE | re.DOTALL,
+)
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 
 
@@ -32,8 +37,10 @@ class _Instructions(NamedTuple):
 
 
 def _parse_memory(data: bytes) -> _Instructions:
-    text = as_text(data).strip()
-    return _Instructions(text, _imports(text))
+    try:
+        return _instructions(Document(data).body)
+    except BadFile:
+        return _instructions(as_text(data))  # No field of a memory file is used, so none can be broken.
 
 
 def _parse_rule(data: bytes) -> _Instructions:
@@ -52,19 +59,21 @@ def _parse_rule(data: bytes) -> _Instructions:
             raise document.fault("paths", f"makes more than {_MOST_PATTERNS} patterns")
     if any(len(re.findall(r"\*+", pattern)) > MAX_PATH_WILDCARDS for pattern in expanded):
         raise document.fault("paths", f"may have at most {MAX_PATH_WILDCARDS} wildcards in a pattern")
-    return _Instructions(document.body, _imports(document.body), tuple(reversed(expanded)))
+    return _instructions(document.body, tuple(reversed(expanded)))
 
 
-def _imports(text: str) -> tuple[str, ...]:
-    """Each `@path` outside code."""
-    found: dict[str, None] = {}
-    fence = ""
-    for line in text.split("\n") if "@" in text else ():
-        if (mark := _FENCE.match(line)) and mark[1][0] not in line[mark.end() :]:
-            fence = "" if fence and mark[1].startswith(fence) else fence or mark[1]
-        elif not fence and "@" in line:
-            found |= {path.replace("\\ ", " "): None for path in _SPAN_OR_IMPORT.findall(line) if path}
-    return tuple(found)
+def _instructions(text: str, patterns: tuple[str, ...] = ()) -> _Instructions:
+    """Outside code, find each `@path` and drop the HTML comments that start a line: those are notes for people."""
+    imports: dict[str, None] = {}
+
+    def visit(match: re.Match[str]) -> str:
+        if match["path"]:
+            imports[match["path"].replace("\\ ", " ")] = None
+        return "" if match["comment"] else match[0]
+
+    if "@" in text or "<!--" in text:
+        text = _MARKUP.sub(visit, text)
+    return _Instructions(text.strip(), tuple(imports), patterns)
 
 
 def _matches(patterns: tuple[str, ...], path: str) -> bool:
@@ -196,7 +205,7 @@ class NestedMemory:
         if not folders:
             return []
         survey = _survey_of(config)
-        places = [place for folder in reversed(folders) for place in places_in(survey, [folder])]
+        places = [place for folder in reversed(folders) for place in places_in(survey, [folder], config.has_claude_md)]
         try:
             found = list(MemoryReader(survey, config.memory_excludes, self._seen).read(places))
         except ConfigurationError:

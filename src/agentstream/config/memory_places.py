@@ -28,7 +28,7 @@ def starting_places(survey: Survey, sources: list[Source]) -> list[Place]:
     return places + places_in(survey, folders)
 
 
-def places_in(survey: Survey, folders: list[str]) -> list[Place]:
+def places_in(survey: Survey, folders: list[str], claude_md_above: bool = False) -> list[Place]:
     """The project's and the local files of some folders. AGENTS.md stands in if none of them has a CLAUDE.md."""
     project, local = "project" in survey.trust, "local" in survey.trust
     found = []
@@ -43,13 +43,18 @@ def places_in(survey: Survey, folders: list[str]) -> list[Place]:
                 found += [(folder, "project", name) for name in names if exists(f"{folder}/{name}")]
         if local and exists(f"{folder}/CLAUDE.local.md"):
             found.append((folder, "local", "CLAUDE.local.md"))
-    if not found:
-        return []
-    has_claude_md = any(name.endswith("CLAUDE.md") for _, _, name in found)
     places = []
     for folder, scope, name in found:
-        if not (has_claude_md and name.endswith("AGENTS.md")):
-            root = folder or "/"
-            source = survey.source(scope, survey.cwd if is_within(root, survey.cwd) else root)
-            places.append(Place(source, f"{folder}/{name}", root))
+        root = folder or "/"
+        source = survey.source(scope, survey.cwd if is_within(root, survey.cwd) else root)
+        places.append(Place(source, f"{folder}/{name}", root))
+    if claude_md_above or has_claude_md(places):
+        return [place for place in places if not place.path.endswith("/AGENTS.md")]
     return places
+
+
+def has_claude_md(places: list[Place]) -> bool:
+    return any(
+        place.source.name in ("project", "local") and place.path.endswith(("/CLAUDE.md", "/CLAUDE.local.md"))
+        for place in places
+    )

@@ -39,6 +39,8 @@ class Prompt(NamedTuple):
     """Whether its shell snippets may run."""
     model_may_invoke: bool = True
     user_may_invoke: bool = True
+    alias: str = ""
+    """A skill is named after its folder. This is the `name` in its front matter, if that differs."""
 
 
 class CommandHook(NamedTuple):
@@ -84,6 +86,8 @@ class Config:
     trust: Mapping[str, bool]
     """The setting sources that are loaded, and whether each may run and grant."""
     memory: tuple[Memory, ...]
+    has_claude_md: bool
+    """Whether the project has a CLAUDE.md. If so, no AGENTS.md is read."""
     path_rules: tuple[PathRule, ...]
     memory_excludes: tuple[str, ...]
     agents: Mapping[str, AgentDefinition]

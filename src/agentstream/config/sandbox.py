@@ -81,6 +81,8 @@ def merge_sandbox(survey: Survey, settings: Settings, option: SandboxSettings | 
     _add(merged, managed)
     if not merged.get("enabled"):
         return None
+    if unknown := merged.keys() - _flat(shaped(_nested(merged), SandboxSettings)).keys():
+        raise ConfigurationError(f"The sandbox cannot be enforced: it has no key named {min(unknown)}.")
     for switch, key in _MANAGED_ONLY.items():
         if managed.get(switch):
             merged[key] = managed.get(key, [])

@@ -88,7 +88,8 @@ class ServerList:
                 found |= self._admitted(named, layer.source, "dynamic")
             user, local = self._from_user_state()
             found |= self._admitted(user, Source("user", survey.config_dir), "user")
-            found |= self._admitted(self._from_project(), Source("project", survey.cwd), "project")
+            for folder in survey.project_folders if "project" in survey.trust else ():
+                found |= self._admitted(self._from_project(folder), Source("project", folder), "project")
             found |= self._admitted(local, Source("user", survey.config_dir), "local")
         if isinstance(options.mcp_servers, Mapping):
             found |= self.from_caller(options.mcp_servers, "mcp_servers")
@@ -103,12 +104,12 @@ class ServerList:
         except BadFile as problem:
             raise ConfigurationError(f"{problem.at(label)}.") from None
 
-    def _from_project(self) -> dict[str, Json]:
+    def _from_project(self, folder: str) -> dict[str, Json]:
         survey = self._survey
-        if "project" not in survey.trust or not exists(path := f"{survey.cwd}/.mcp.json"):
+        if not exists(path := f"{folder}/.mcp.json"):
             return {}
         if not survey.trust["project"]:
-            survey.withhold(survey.source("project", survey.cwd), "MCP servers", path)
+            survey.withhold(survey.source("project", folder), "MCP servers", path)
             return {}
         disabled = self._settings.joined("disabledMcpjsonServers")
         servers = load_json(path, parse_servers) or {}

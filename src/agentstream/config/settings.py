@@ -64,6 +64,8 @@ def read_settings(survey: Survey, sources: list[Source], option: str | None) -> 
     for source in sources:
         if source.name == "managed":
             managed = [layer for path in _managed_files(source.folder) for layer in _read(survey, source, path)]
+        elif source.name == "project" and os.path.dirname(source.folder) != survey.cwd:
+            continue  # As in Claude Code, shared settings are not inherited from the folders above.
         elif exists(path := f"{source.folder}/{FILE_NAMES[source.name]}"):
             layers += _read(survey, source, path)
     if option:
@@ -99,4 +101,5 @@ def _read(survey: Survey, source: Source, path: str) -> list[Layer]:
         return []
     if not source.trusted:
         values = restrictions_of(values, survey, source, path)
-    return [Layer(source, path, source.folder if source.name == "user" else survey.cwd, values)]
+    roots = {"user": source.folder, "managed": survey.cwd}
+    return [Layer(source, path, roots.get(source.name) or os.path.dirname(source.folder), values)]

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from agentstream.policy.rules import RuleText
@@ -49,6 +50,20 @@ class Survey:
         self._withheld: dict[str, str] = {}
         self._problems: dict[str, None] = {}
 
+    @cached_property
+    def project_folders(self) -> list[str]:
+        """The root of the repository that cwd is in, and each folder down to cwd. With no repository, cwd alone."""
+        folders = [folder := self.cwd]
+        while not exists(f"{folder}/.git"):
+            folder = folder.rpartition("/")[0]
+            if not folder or folder == self.home:
+                return [self.cwd]
+            folders.insert(0, folder)
+        # Anyone can make /tmp look like a repository.
+        if folder != self.cwd and os.lstat(f"{folder}/.git").st_uid not in (os.geteuid(), os.stat(self.cwd).st_uid):
+            return [self.cwd]
+        return folders
+
     @property
     def user_state(self) -> str:
         """Claude Code's own records, which list the user's MCP servers."""
@@ -63,11 +78,13 @@ class Survey:
         found = []
         if "user" in self.trust and exists(self.config_dir):
             found.append(Source("user", self.config_dir))
-        if exists(folder := f"{self.cwd}/.claude"):
+        roots = [root for root in self.project_folders if exists(f"{root}/.claude")]
+        if "project" in self.trust:
             # In the home directory, the project's folder is the user's.
-            is_users = bool(found) and os.path.realpath(folder) == os.path.realpath(self.config_dir)
-            names = ("local",) if is_users else ("project", "local")
-            found += [self.source(name, self.cwd) for name in names if name in self.trust]
+            users = os.path.realpath(self.config_dir) if found and roots else None
+            found += [self.source("project", root) for root in roots if os.path.realpath(f"{root}/.claude") != users]
+        if "local" in self.trust:
+            found += [self.source("local", root) for root in roots if root in (self.project_folders[0], self.cwd)]
         if exists(MANAGED_DIR):
             found.append(Source("managed", MANAGED_DIR))
         return found
