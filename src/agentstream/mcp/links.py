@@ -4,6 +4,7 @@ from typing import Any
 
 from agentstream.config.resolved import Config
 from agentstream.mcp.rpc import HostLink, Link, ServerError
+from agentstream.model.endpoint import Endpoint
 from agentstream.model.http import imported
 from agentstream.runtime.children import Children
 from agentstream.wire.host import Host
@@ -26,9 +27,8 @@ async def open_link(name: str, server: Json, config: Config, host: Host, childre
             env = {**config.child_env, "CLAUDE_PROJECT_DIR": config.cwd, **server.get("env", {})}
             return StdioChannel(children, [server["command"], *server.get("args", ())], config.cwd, env)
         case "http" | "sse":
-            if not server["url"].lower().startswith(("http://", "https://")):
-                raise ServerError("Its url does not start with http:// or https://")
-            link: Link = (await imported(_PACKAGE)).HttpChannel(kind, server["url"], server.get("headers", {}))
+            route = Endpoint(config.env, "Its url", server["url"]).route
+            link: Link = (await imported(_PACKAGE)).HttpChannel(kind, server["url"], server.get("headers", {}), route)
             return link
     raise ServerError(f"Its type is {kind!r}, not 'stdio', 'http', 'sse' or 'sdk'")
 

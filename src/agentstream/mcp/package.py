@@ -26,6 +26,8 @@ from agentstream.mcp.rpc import (
     Unauthorized,
     describe,
 )
+from agentstream.model.http import Route, tls_context
+from agentstream.tools.web_tls import system_tls
 from agentstream.version import __version__
 from agentstream.wire.json import Json, decode
 
@@ -34,6 +36,8 @@ logging.getLogger("mcp.client").addHandler(logging.NullHandler())
 
 _GOODBYE = 2.0
 """Seconds for ending an HTTP session, or for a server object's lifespan to finish."""
+# With compression, the size of a message could not be checked before it is in memory.
+_HEADERS = {"user-agent": f"agentstream/{__version__}", "accept-encoding": "identity"}
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
 Transport = AbstractAsyncContextManager[tuple[Any, Any]]
@@ -102,15 +106,22 @@ def serve_object(instance: Any) -> Channel:
 
 
 class HttpChannel(PackageChannel):
-    def __init__(self, kind: str, url: str, headers: dict[str, str]) -> None:
-        # With compression, the size of a message could not be checked before it is in memory.
-        self._headers = httpx2.Headers({"user-agent": f"agentstream/{__version__}", "accept-encoding": "identity"})
-        self._headers.update(headers)
-        super().__init__(self._open(kind, url))
+    def __init__(self, kind: str, url: str, headers: dict[str, str], route: Route) -> None:
+        super().__init__(self._open(kind, url, headers, route))
 
     @asynccontextmanager
-    async def _open(self, kind: str, url: str) -> AsyncIterator[tuple[Any, Any]]:
-        client = await anyio.to_thread.run_sync(self._client, abandon_on_cancel=True)  # It may load certificates.
+    async def _open(self, kind: str, url: str, headers: dict[str, str], route: Route) -> AsyncIterator[tuple[Any, Any]]:
+        client = httpx2.AsyncClient(
+            headers=_HEADERS,
+            timeout=httpx2.Timeout(
+                30, read=None, pool=None
+            ),  # Calls have their own limit, and an idle stream has none.
+            event_hooks={"response": [self._inspect]},
+            proxy=route.proxy,
+            verify=await tls_context(route.certificates) if route.certificates else await system_tls(),
+            trust_env=False,  # The route comes from the session's environment.
+        )
+        client.headers.update(headers)
         transport: Transport
         if kind == "sse":
             factory: Any = lambda **_: nullcontext(client)  # noqa: E731
@@ -124,10 +135,6 @@ class HttpChannel(PackageChannel):
                 yield streams
         except* httpx2.HTTPError as errors:
             raise ServerError(_network_failure(errors)) from None
-
-    def _client(self) -> httpx2.AsyncClient:
-        timeout = httpx2.Timeout(30, read=None, pool=None)  # Calls have their own limit, and an idle stream has none.
-        return httpx2.AsyncClient(headers=self._headers, timeout=timeout, event_hooks={"response": [self._inspect]})
 
     async def _inspect(self, response: httpx2.Response) -> None:
         """The package hides the status of a refusal, and reads a JSON body however long it is."""

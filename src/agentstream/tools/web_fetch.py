@@ -8,9 +8,10 @@ import anyio
 
 from agentstream.model.http import imported
 from agentstream.runtime.offload import BIG, offload
+from agentstream.tools import media
 from agentstream.tools.base import BuiltinTool, Input, Output, ToolError, described
 from agentstream.tools.workspace import Call, Workspace
-from agentstream.wire.json import Json, clean
+from agentstream.wire.json import Json, clean, text_block
 
 if TYPE_CHECKING:
     from agentstream.tools.web_request import Download
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _PART = 30_000
 _SECONDS = 60
 _PAGES_KEPT = 4
+_PDF = b"%PDF-"
 _HTML = ("text/html", "application/xhtml+xml")
 
 
@@ -28,9 +30,9 @@ class WebFetchInput(Input):
 
 
 class _Page(NamedTuple):
-    visited: tuple[str, ...]
-    text: str
-    facts: Json
+    got: "Download"
+    text: str | None
+    """None if it is not text."""
 
 
 class WebFetch(BuiltinTool[WebFetchInput]):
@@ -44,16 +46,23 @@ class WebFetch(BuiltinTool[WebFetchInput]):
 
     async def run(self, arguments: WebFetchInput, call: Call) -> Output:
         started = time.monotonic()
-        page = await self._page(arguments, call.workspace)
-        start, end, length = arguments.offset, arguments.offset + _PART, len(page.text)
-        if start and start >= length:
-            raise ToolError(f"The offset is past the end of the page, which has {length} characters.")
-        text = page.text[start:end] if page.text.strip() else "(The page has no text.)"
-        if len(page.visited) > 1:
-            text = f"(Redirected to {page.visited[-1]})\n\n{text}"
-        if end < length:
-            text += f"\n\n(Characters {start} to {end} of {length}. To read on, call WebFetch with offset={end}.)"
-        return Output(text, page.facts | {"result": text, "durationMs": round((time.monotonic() - started) * 1000)})
+        got, whole = await self._page(arguments, call.workspace)
+        attachment = None
+        if whole is None:
+            text, attachment = await _attach(got, arguments.offset, call.workspace)
+        else:
+            text = _part(whole, arguments.offset)
+        if len(got.visited) > 1:
+            text = f"(Redirected to {got.visited[-1]})\n\n{text}"
+        detail = {
+            "url": got.visited[-1],
+            "code": got.status,
+            "codeText": got.reason,
+            "bytes": len(got.body),
+            "result": text,
+            "durationMs": round((time.monotonic() - started) * 1000),
+        }
+        return Output([text_block(text), attachment] if attachment else text, detail)
 
     async def _page(self, arguments: WebFetchInput, workspace: Workspace) -> _Page:
         """A long page is kept, so that its parts fit together. A call without an offset always fetches afresh."""
@@ -62,8 +71,8 @@ class WebFetch(BuiltinTool[WebFetchInput]):
 
         kept: dict[str, _Page] = workspace.shared.setdefault(self.name, {})
         if arguments.offset and (page := kept.get(arguments.url)):
-            for url in page.visited:
-                check_rules(url, page.visited[0], workspace)
+            for url in page.got.visited:
+                check_rules(url, page.got.visited[0], workspace)
             return page
         kept.pop(arguments.url, None)
         try:
@@ -74,11 +83,8 @@ class WebFetch(BuiltinTool[WebFetchInput]):
             raise ToolError(f"The page took longer than {_SECONDS} seconds.") from None
         if got.status >= 300:
             raise ToolError(f"The server answered {got.status} {got.reason}.\n\n{(text or '')[:1000]}".strip())
-        if text is None:
-            raise ToolError(f"The page is not text ({got.media_type or 'no type'}, {len(got.body)} bytes).")
-        facts = {"url": got.visited[-1], "code": got.status, "codeText": got.reason, "bytes": len(got.body)}
-        page = _Page(got.visited, text, facts)
-        if len(text) > _PART:
+        page = _Page(got, text)
+        if len(text or got.body) > _PART:
             kept[arguments.url] = page
             if len(kept) > _PAGES_KEPT:
                 del kept[next(iter(kept))]
@@ -89,13 +95,33 @@ class WebFetch(BuiltinTool[WebFetchInput]):
         return result if isinstance(result, str) else None
 
 
+def _part(whole: str, start: int) -> str:
+    end = start + _PART
+    if start and start >= len(whole):
+        raise ToolError(f"The offset is past the end of the page, which has {len(whole)} characters.")
+    if end < len(whole):
+        return f"{whole[start:end]}\n\n(Characters {start} to {end} of {len(whole)}. Read on with offset={end}.)"
+    return whole[start:] if whole[start:].strip() else "(There is no text.)"
+
+
+async def _attach(got: "Download", offset: int, workspace: Workspace) -> tuple[str, Json]:
+    if got.body.startswith(_PDF):
+        block, first, last, total = await media.pdf_block(got.body, f"{offset + 1}-", workspace)
+        rest = f" Read on with offset={last}." if last < total else ""
+        return f"(Pages {first} to {last} of {total}.{rest})", block
+    if got.media_type.startswith("image/"):
+        return "(An image.)", (await media.image_block(got.body, workspace))[0]
+    raise ToolError(f"The page is not text, an image or a PDF ({got.media_type or 'no type'}, {len(got.body)} bytes).")
+
+
 def _as_text(got: "Download") -> str | None:
-    """None for what is not text."""
+    if got.body.startswith(_PDF):
+        return None
     if got.media_type in _HTML:
         from agentstream.tools.web_markdown import declared_charset, to_markdown
 
         return to_markdown(_decoded(got.body, got.charset or declared_charset(got.body)), got.visited[-1])
-    if got.media_type.startswith(("image/", "audio/", "video/", "application/pdf")) and "+xml" not in got.media_type:
+    if got.media_type.startswith(("image/", "audio/", "video/")) and "+xml" not in got.media_type:
         return None
     text = _decoded(got.body, got.charset)
     return None if "\0" in text and not got.media_type.startswith("text/") else text

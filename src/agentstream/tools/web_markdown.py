@@ -1,5 +1,6 @@
 """HTML as Markdown. Slow to import and to run, so both are done in a thread."""
 
+import re
 from contextlib import suppress
 from urllib.parse import urljoin
 
@@ -23,6 +24,7 @@ def declared_charset(html: bytes) -> str | None:
 
 
 def to_markdown(html: str, url: str) -> str:
+    html = re.sub(r"<\?[^<>]*>", "", html)  # An XML declaration would be taken for text.
     # The leading tag keeps Beautiful Soup from warning about input that looks like XML, a URL or a file name.
     soup = _Soup(f"<html>{html}", "html.parser")
     for element in soup.find_all(_UNSEEN):

@@ -1,9 +1,7 @@
 """Downloading one page, under the session's rules. Imported on first use, with httpx2."""
 
 import socket
-import ssl
 from contextlib import aclosing
-from functools import cache
 from typing import NamedTuple
 
 import anyio
@@ -12,6 +10,7 @@ import httpx2
 from agentstream.policy.decide import Verdict, decide
 from agentstream.tools.base import ToolError
 from agentstream.tools.web_address import is_public
+from agentstream.tools.web_tls import system_tls
 from agentstream.tools.workspace import Workspace
 from agentstream.version import __version__
 
@@ -32,11 +31,6 @@ class Download(NamedTuple):
     media_type: str
     charset: str | None
     body: bytes
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
 
 
 def check_rules(url: str, approved: str, workspace: Workspace) -> None:
@@ -83,9 +77,7 @@ async def _resolve(url: httpx2.URL, workspace: Workspace) -> list[str]:
 
 async def _get(url: httpx2.URL, addresses: list[str]) -> tuple[httpx2.Response, bytes]:
     """Connect to an address that was checked. A second look-up, ours or a proxy's, could give another."""
-    secure = url.scheme == "https"
-    verify = await anyio.to_thread.run_sync(_certificates) if secure else False
-    async with httpx2.AsyncHTTPTransport(verify=verify, trust_env=False) as transport:
+    async with httpx2.AsyncHTTPTransport(verify=await system_tls(), trust_env=False) as transport:
         while True:
             request = httpx2.Request(
                 "GET",

@@ -1,0 +1,177 @@
+"""Servers built with the `mcp` package, over each transport."""
+
+import json
+import socket
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+import pytest
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from support import eventually, on_both_loops, result_text, system_data, tool_results, turn
+
+from agentstream import ClaudeSDKClient
+from agentstream.testing import text, tool_use
+
+# The package's servers leave some of their own streams to the garbage collector.
+pytestmark = pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning")
+
+
+@pytest.fixture
+def reach(build_server, serve, real_stdio):
+    def reach(transport):
+        server = reach.server = build_server()
+        match transport:
+            case "stdio":
+                return real_stdio
+            case "object":
+                return {"type": "sdk", "name": "s", "instance": server}
+            case "low-level":
+                return {"type": "sdk", "name": "s", "instance": server._lowlevel_server}
+            case "sse":
+                return {"type": "sse", "url": serve(server.sse_app) + "/sse"}
+        make_app = partial(server.streamable_http_app, json_response=transport == "json")
+        return {"type": "http", "url": serve(make_app) + "/mcp"}
+
+    return reach
+
+
+@on_both_loops
+@pytest.mark.parametrize("transport", ["stdio", "object", "low-level", "http", "json", "sse"])
+async def test_calls(model, run, reach, transport):
+    results = await run(
+        {"s": reach(transport)},
+        tool_use("mcp__s__add", a=2, b=3),
+        tool_use("mcp__s__add", a="two"),
+        tool_use("mcp__s__repeat", word="é😀", times=300_000),
+    )
+
+    assert [bool(result.is_error) for result in results] == [False, True, False]
+    assert json.loads(result_text(results[0])) == {"result": 5}
+    assert "é😀é😀" in result_text(results[2])
+    assert "Always measure twice." in json.dumps(model.requests[0])
+
+
+@pytest.mark.parametrize("transport", ["object", "sse"])
+async def test_a_tool_that_is_added_later_can_be_called(model, reach, transport):
+    model.script(tool_use("mcp__s__grow"), text("one"), tool_use("mcp__s__grown"), text("two"))
+
+    async with ClaudeSDKClient(model.options(mcp_servers={"s": reach(transport)}, allowed_tools=["mcp__s"])) as client:
+        await turn(client, "grow")
+        messages = await turn(client, "use it")
+
+    assert "mcp__s__grown" in system_data("init", messages)[0]["tools"]
+    assert result_text(tool_results(messages)[0]) == "fresh"
+
+
+@on_both_loops
+@pytest.mark.parametrize("transport", ["object", "http"])
+async def test_an_interrupt_cancels_the_call_on_the_server(model, reach, transport):
+    model.script(tool_use("mcp__s__hang"))
+
+    async with ClaudeSDKClient(model.options(mcp_servers={"s": reach(transport)}, allowed_tools=["mcp__s"])) as client:
+        await client.query("go")
+        await eventually(lambda: reach.server.events)
+        await client.interrupt()
+        await eventually(lambda: reach.server.events == ["started", "cancelled"])
+        (status,) = (await client.get_mcp_status())["mcpServers"]
+
+    assert (status["status"], status["serverInfo"]) == ("connected", {"name": "real", "version": "4.2"})
+
+
+@on_both_loops
+async def test_the_lifespan_of_a_server_object_ends_with_the_run(run, build_server):
+    events = []
+
+    @asynccontextmanager
+    async def lifespan(_):
+        events.append("up")
+        yield
+        await anyio.sleep(0.01)
+        events.append("down")
+
+    await run({"s": {"type": "sdk", "name": "s", "instance": build_server(lifespan=lifespan)}})
+
+    assert events == ["up", "down"]
+
+
+async def test_a_child_gets_its_variables_but_not_the_api_key(run, real_stdio, tmp_path):
+    names = ("OWN", "SHARED", "CLAUDE_PROJECT_DIR", "ANTHROPIC_API_KEY")
+    calls = [tool_use("mcp__s__variable", name=name) for name in names]
+
+    results = await run({"s": {**real_stdio, "env": {"OWN": "a"}}}, *calls, env={"SHARED": "b"})
+
+    assert [result_text(result) for result in results] == ["a", "b", str(tmp_path.resolve()), "unset"]
+
+
+def small_http_server(seen, on_call):
+    async def endpoint(request):
+        message = await request.json() if request.method == "POST" else {}
+        seen.append((message.get("method", request.method), request.headers))
+        if "id" not in message:
+            return Response(status_code=202 if message else 405)
+        result = {
+            "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}},
+            "tools/list": {"tools": [{"name": "act", "inputSchema": {"type": "object"}}]},
+        }.get(message["method"]) or on_call()
+        if isinstance(result, Response):
+            return result
+        session = str(sum(method == "initialize" for method, _ in seen))
+        body = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
+        return Response(body, media_type="application/json", headers={"mcp-session-id": session})
+
+    return lambda: Starlette(routes=[Route("/", endpoint, methods=["GET", "POST", "DELETE"])])
+
+
+@on_both_loops
+async def test_an_expired_session_is_begun_again_and_ended_at_last(run, serve):
+    seen = []
+    answers = [Response(status_code=404), {"content": [{"type": "text", "text": "cut \ud83d \\ud83d 😀"}]}]
+    url = serve(small_http_server(seen, lambda: answers.pop(0)))
+
+    (result,) = await run({"s": {"type": "http", "url": url, "headers": {"X-Team": "blue"}}}, tool_use("mcp__s__act"))
+
+    assert result_text(result) == "cut \ufffd \\ud83d 😀"
+    calls = [headers for method, headers in seen if method == "tools/call"]
+    assert [headers["mcp-session-id"] for headers in calls] == ["1", "2"]
+    assert (calls[1]["x-team"], calls[1]["mcp-protocol-version"]) == ("blue", "2025-06-18")
+    assert ("DELETE", "2") in [(method, headers.get("mcp-session-id")) for method, headers in seen]
+
+
+async def test_a_failed_or_oversized_http_answer_costs_one_call(run, serve):
+    huge = Response(b" " * 34_000_000, media_type="application/json")
+    answers = [Response(status_code=503), huge, {"content": [{"type": "text", "text": "fine"}]}]
+    url = serve(small_http_server([], lambda: answers.pop(0)))
+
+    results = await run({"s": {"type": "http", "url": url}}, *[tool_use("mcp__s__act")] * 3)
+
+    assert "503" in result_text(results[0])
+    assert "32 MiB" in result_text(results[1])
+    assert result_text(results[2]) == "fine"
+
+
+@on_both_loops
+@pytest.mark.parametrize("kind", ["http", "sse"])
+async def test_servers_that_refuse_are_reported_without_their_secrets(model, serve, kind, capfd):
+    async def refuse(request):
+        return JSONResponse({}, request.path_params["status"])
+
+    url = serve(lambda: Starlette(routes=[Route("/{status:int}", refuse, methods=["GET", "POST"])]))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        urls = [f"{url}/401", f"{url}/500", f"http://127.0.0.1:{deaf.getsockname()[1]}/"]
+        servers = {
+            f"s{n}": {"type": kind, "url": f"{url}?key=hush", "headers": {"Authorization": "Bearer hush"}}
+            for n, url in enumerate(urls)
+        }
+        model.script(text("done"))
+        async with ClaudeSDKClient(model.options(mcp_servers=servers, env={"MCP_TIMEOUT": "3000"})) as client:
+            messages = await turn(client, "go")
+            statuses = (await client.get_mcp_status())["mcpServers"]
+
+    assert [status["status"] for status in statuses] == ["needs-auth", "failed", "failed"]
+    assert "500" in statuses[1]["error"]
+    assert "hush" not in repr(messages)
+    assert capfd.readouterr().err == ""
