@@ -257,6 +257,17 @@ async def test_include_partial_messages(run):
     assert only(sdk.StreamEvent, await run(include_partial_messages=True))[0].event["type"] == "message_start"
 
 
+async def test_settings_narrow_a_hook_and_forbid_a_mode(model):
+    guard = {"type": "command", "command": "exit 2", "if": "Bash(touch *)"}
+    settings = {"hooks": {"PreToolUse": [{"hooks": [guard]}]}, "disableAutoMode": "disable"}
+    model.script(tool_use("Bash", command="touch a"), tool_use("Bash", command="mkdir b"), DONE)
+    async with sdk.ClaudeSDKClient(model.options(settings=json.dumps(settings), allowed_tools=["Bash"])) as client:
+        await turn(client, "Go.")
+        with pytest.raises(sdk.ControlError, match="auto"):
+            await client.set_permission_mode("auto")
+    assert os.listdir() == ["b"]
+
+
 async def test_include_hook_events(run):
     settings = json.dumps({"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "true"}]}]}})
     assert not only(sdk.HookEventMessage, await run(settings=settings))

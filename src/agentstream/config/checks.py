@@ -184,7 +184,8 @@ def _check_fields(
     holder: object, checks: dict[str, Check], prefix: str = "", defaults: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
     """Returns plainer values: a list for a tuple or set, and the default for None or "", which mean "not set"."""
-    values, plainer = vars(holder), {}
+    values = vars(holder)
+    plainer: dict[str, Any] = {}
     for name, (test, expected) in checks.items():
         value = values.get(name)
         if value == defaults.get(name):

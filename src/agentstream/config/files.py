@@ -83,7 +83,7 @@ class _Parsed:
         result: T | None = self._results.get(key)
         if result is None:
             result = parse(data, *arguments)
-            if self._size > TOTAL_LIMIT // 2:
+            if self._size > TOTAL_LIMIT:
                 self._results, self._size = {}, 0
             self._results[key] = result
             self._size += len(data) + 500

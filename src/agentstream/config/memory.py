@@ -78,13 +78,14 @@ def _instructions(text: str, patterns: tuple[str, ...] = ()) -> _Instructions:
 
 def _matches(patterns: tuple[str, ...], path: str) -> bool:
     # Compiling the patterns of hundreds of rules would hold up the first Read, and most cannot match.
-    return any(clue in path for clue in _clues(patterns)) and _spec(patterns).match_file(path)
+    may_match = any(all(map(path.__contains__, clues)) for clues in _clues(patterns))
+    return may_match and _spec(patterns).match_file(path)
 
 
 @lru_cache(maxsize=4096)
-def _clues(patterns: tuple[str, ...]) -> list[str]:
-    """For each pattern, some text that any matching path holds."""
-    return [max(re.findall(r"[\w.-]*", pattern.partition("[")[0]), key=len) for pattern in patterns]
+def _clues(patterns: tuple[str, ...]) -> list[list[str]]:
+    """For each pattern, pieces of text that any matching path holds."""
+    return [re.findall(r"[\w.-]+", pattern.partition("[")[0]) for pattern in patterns]
 
 
 @lru_cache(maxsize=1024)
