@@ -31,6 +31,7 @@ class Mirroring:
         self._mirror = Mirror(options.session_store, self._report, eager=options.session_store_flush == "eager")
         self._sending: Task[None] | None = None
         self._temporary: str | None = None
+        self._failing = self._muted = False
         home = options.env.get("HOME") or os.path.expanduser("~")
         self._named_dir = options.env.get("CLAUDE_CONFIG_DIR", os.environ.get("CLAUDE_CONFIG_DIR", ""))
         self._config_dir = os.path.join(options.cwd or "", self._named_dir or f"{home}/.claude")
@@ -63,9 +64,17 @@ class Mirroring:
             self._sending = Task(self.flush)
 
     async def flush(self) -> None:
-        await self._mirror.send()
+        self._failing = await self._mirror.send() is not None
+
+    async def finish(self) -> None:
+        """One last try. A store that was already reported as failing is not reported again after the last result."""
+        self.discard()
+        self._muted = self._failing
+        await self.flush()
 
     def _report(self, key: SessionKey, error: str) -> None:
+        if self._muted:
+            return
         frame = {"type": "system", "subtype": "mirror_error", "key": key, "error": error}
         self._emit(frame | {"session_id": key["session_id"], "uuid": new_id()})
 

@@ -44,7 +44,8 @@ class RemoteBackend:
         """Lines for the writer. None stands for the end of input."""
         self._queued, self._sent = Signal(), Signal()
         self._input_ended = False
-        self._tasks: list[Task[None]] = []
+        self._owner: Task[None] | None = None
+        self._cancellable: list[Task[None]] = []
         self._last_result: Json = {}
         self._failure: Exception | None = None
         self._info: Json = {}
@@ -62,7 +63,8 @@ class RemoteBackend:
             argv, env, oversized = launch(options, self._calls_back)
             request |= oversized
             self._transport = self._process = ProcessTransport(argv, env, options)
-        self._tasks.append(Task(self._run, self._transport))
+        self._owner = Task(self._run, self._transport)
+        self._cancellable.append(self._owner)
         limit = max(_CONTROL_SECONDS, _seconds(self._options, "CLAUDE_CODE_STREAM_CLOSE_TIMEOUT", 0))
         try:
             self._info = info = await self._ask(request, limit)
@@ -89,7 +91,7 @@ class RemoteBackend:
             self._end_input()
 
         if self._calls_back:  # The answers to its requests travel on the same input.
-            self._tasks.append(Task(once_settled))
+            self._cancellable.append(Task(once_settled))
         else:
             self._end_input()
 
@@ -111,14 +113,13 @@ class RemoteBackend:
 
     async def close(self) -> None:
         try:
-            if self._tasks:
-                run = self._tasks[0]
+            if self._owner:
                 if self._process and not (self._activity.working or self._activity.tasks):
                     self._end_input()
                     with anyio.move_on_after(_TIME_TO_LEAVE):
-                        await run.wait()
+                        await self._owner.wait()
                 self._stop(None)
-                await run.wait()
+                await self._owner.wait()
         finally:
             self.abort()
 
@@ -136,7 +137,10 @@ class RemoteBackend:
         self._activity.end()
         self.outbox.close(error)
         self._sent.notify()
-        for task in self._tasks:
+        self._cancel_tasks()
+
+    def _cancel_tasks(self) -> None:
+        for task in self._cancellable:
             task.cancel()
 
     async def _ask(self, request: Json, seconds: float) -> Json:
@@ -174,19 +178,20 @@ class RemoteBackend:
         failure = None
         try:
             await transport.connect()
-            self._tasks.append(Task(self._write, transport))
+            self._cancellable.append(Task(self._write, transport))
             await self._read(transport)
         except Exception as error:
             failure = error
         finally:
+            del self._cancellable[0]  # This task: on asyncio, no shield would keep a cancellation from the cleanup.
+            self._cancel_tasks()
             with anyio.CancelScope(shield=True):
                 try:
                     await transport.close()
                 except Exception as error:
                     failure = failure or error
                 if self._mirroring:
-                    self._mirroring.discard()
-                    await self._mirroring.flush()
+                    await self._mirroring.finish()
         self._stop(self._explain(failure))
 
     async def _read(self, transport: Transport) -> None:

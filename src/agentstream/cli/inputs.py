@@ -3,7 +3,6 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from typing import cast
 
 import anyio
 
@@ -11,7 +10,7 @@ from agentstream.backends.base import Backend
 from agentstream.backends.channel import Channel
 from agentstream.backends.local import LocalBackend
 from agentstream.cli.stdio import STDIN, complain, input_ready, read_file, read_input
-from agentstream.errors import CLIJSONDecodeError, ConfigurationError, ControlError
+from agentstream.errors import CLIJSONDecodeError, ConfigurationError, ControlError, MessageParseError
 from agentstream.runtime.outbox import Outbox
 from agentstream.runtime.tasks import Task
 from agentstream.sessions.paths import default_config_dir, key_to_path
@@ -56,7 +55,8 @@ class Input(ABC):
     async def _start(self, values: Json, hooks: Json) -> Backend:
         options = command_line_options(values, os.environ, read_file)
         if "mirror" in values:
-            options.session_store, options.session_store_flush = cast(SessionStore, _MirrorLines(self.outbox)), "eager"
+            options.session_store = _MirrorLines(self.outbox)  # type: ignore[abstract]
+            options.session_store_flush = "eager"
         can_ask = values.get("prompt_tool") == "stdio" and values.get("prompts") != "none"
         self.backend = LocalBackend(options, RequestHost(self._channel.ask, hooks, can_ask), self.outbox)
         await self.backend.start()
@@ -107,7 +107,10 @@ class StreamInput(Input):
             backend = await self._start(values, self._initialize.get("hooks") or {})
             while frame is not None:
                 if frame.get("type") == "user":
-                    await backend.send(frame)
+                    try:
+                        await backend.send(frame)
+                    except ValueError as error:
+                        raise MessageParseError(str(error), frame) from None
                 elif self._channel.take(frame):
                     await anyio.sleep(0)  # So that it takes effect before a prompt that follows it.
                 frame = await waiting.get()
@@ -155,7 +158,7 @@ def _initialize_request(frame: Json | None) -> Json:
     return {}
 
 
-class _MirrorLines:
+class _MirrorLines(SessionStore):
     """The store is the host's. This prints what it is to be given, and has nothing to load."""
 
     def __init__(self, outbox: Outbox) -> None:
