@@ -69,6 +69,9 @@ def test_a_log_in_each_form(command, log, tmp_path):
 def test_a_torn_line_is_reported_and_the_rest_is_shown(command, tmp_path):
     shown = command("view", write(tmp_path / "log", '{"type": "assis\n' + lines(foreign_stream())))
     assert shown.out == SHOWN and "Line 1 of" in shown.err
+    assert (
+        command("view", tmp_path / "log", "--json").err == command("view", tmp_path / "log", "--html").err == shown.err
+    )
 
 
 def test_mistakes_are_named_and_lose_nothing(command, log, tmp_path):

@@ -127,6 +127,7 @@ def test_a_foreign_transcript_is_read_with_its_subagents(tmp_path):
         ("Bash", "denied"),
     ]
     assert [(agent.name, agent.status) for agent in summary.subagents] == [("scout", "completed")]
+    assert (summary.main.status, len(summary.missing)) == ("completed", 1)
     assert summary.files_changed == ["/app/b.txt"]
 
 

@@ -71,6 +71,7 @@ async def test_messages_their_log_and_their_transcript_agree(model, tmp_path, ho
     (path,) = home.glob(f".claude/projects/*/{live.session_id}.jsonl")
     stored = summarize(path)
     assert (stored.answer, stored.files_changed, stored.denials) == (live.answer, live.files_changed, live.denials)
+    assert (stored.main.status, stored.missing) == ("completed", [])
     assert (stored.ledger, stored.total_cost_usd, added_up(stored)) == (live.ledger, *[live.total_cost_usd] * 2)
     assert [(call.id, call.status) for call in stored.calls] == [(call.id, call.status) for call in live.calls]
     assert [repr(agent) for agent in stored.subagents] == [repr(agent) for agent in live.subagents]
@@ -146,6 +147,12 @@ def test_a_foreign_log_says_what_it_lacks():
     assert summary.files_changed == ["/app/a.py", "/app/notes.md"]
     assert len(summary.denials) == 1
     assert "cost and latency" in summary.missing[0] and "output tokens" in summary.missing[1]
+
+
+def test_a_subagent_ends_with_its_call_where_a_log_has_no_task_messages():
+    ended = returns("t", "Fine", tool_use_result={"status": "completed"})
+    frames = [calls("m1", "t", "Agent", {"subagent_type": "scout"}), says("m2", "Fine", parent="t"), ended]
+    assert [(a.name, a.status) for a in summarize(io.StringIO(lines(frames))).subagents] == [("scout", "completed")]
 
 
 def test_partial_messages_give_a_foreign_log_its_output_tokens():

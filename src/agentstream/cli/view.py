@@ -6,9 +6,9 @@ import sys
 
 from agentstream.cli.stdio import complain
 from agentstream.errors import ConfigurationError
-from agentstream.observe.logs import Source, feed
-from agentstream.observe.page import render_html
-from agentstream.observe.summary import summarize
+from agentstream.observe.logs import LogError, Source, feed
+from agentstream.observe.page import Page
+from agentstream.observe.summary import Summarizer
 from agentstream.observe.terminal import Printer
 from agentstream.sessions.paths import find_transcript
 
@@ -36,17 +36,22 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     if arguments.html is not None:
         _write_page(arguments.source, arguments.html)
-    elif arguments.json:
-        print(summarize(_source(arguments.source)).to_json())
-    elif arguments.summary:
-        print(summarize(_source(arguments.source)))
+    elif arguments.json or arguments.summary:
+        summarizer = Summarizer()
+        summarizer.read(_source(arguments.source), _warn)
+        summary = summarizer.summary()
+        sys.stdout.buffer.write(f"{summary.to_json() if arguments.json else summary}\n".encode())
     else:
         source, printer = _source(arguments.source), Printer(full=arguments.full)
         try:
-            feed(source, printer.show, lambda error: complain(str(error)))
+            feed(source, printer.show, _warn)
         finally:
             printer.close()
     return 0
+
+
+def _warn(error: LogError) -> None:
+    complain(str(error))
 
 
 def _source(name: str) -> Source:
@@ -67,10 +72,12 @@ def _write_page(source: str, target: str) -> None:
         raise ConfigurationError(f"--html takes the name of the .html file to write, not {target}. Put the log first.")
     if target == "-" and sys.stdout.isatty():
         raise ConfigurationError("Give --html the name of a file to write, or redirect the output.")
-    page = render_html(_source(source)).encode()
+    page = Page()
+    page.read(_source(source), _warn)
+    html = page.html().encode()
     if target == "-":
-        sys.stdout.buffer.write(page)
+        sys.stdout.buffer.write(html)
     else:
         # It holds what a transcript holds, so it is as private as one.
         with open(target, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(page)
+            file.write(html)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from agentstream import types as t
 from agentstream.errors import MessageParseError
 from agentstream.observe.notices import notice_of
-from agentstream.observe.records import Agent, ModelRequest, ToolCall, Totals
+from agentstream.observe.records import Agent, LedgerEntry, ToolCall, Totals, status_after
 from agentstream.wire.json import Json, encode
 
 TextKind = Literal["prompt", "text", "thinking", "context", "notice", "error"]
@@ -29,6 +29,7 @@ class Fold:
         self.now: float | None = None
         """The latest time that the stream has told."""
         self.opening_usd: float | None = None
+        self._in_transcript = False
         self._balances: dict[str | None, float] = {}
         self._agents: dict[str | None, Agent] = {None: self.main}
         self._tasks: dict[str, Agent] = {}
@@ -36,7 +37,7 @@ class Fold:
         self._calls: dict[str, tuple[Agent, ToolCall]] = {}
         # Where a stream has no `model_request` frames, its replies stand in for them.
         self._metered = False
-        self._replies: dict[Agent, ModelRequest] = {}
+        self._replies: dict[Agent, LedgerEntry] = {}
 
     def on_turn_start(self, init: Json) -> None: ...
     def on_turn_end(self, result: t.ResultMessage) -> None: ...
@@ -44,7 +45,7 @@ class Fold:
     def on_agent_end(self, agent: Agent) -> None: ...
     def on_call_start(self, agent: Agent, call: ToolCall) -> None: ...
     def on_call_end(self, agent: Agent, call: ToolCall, details: Any) -> None: ...
-    def on_request(self, agent: Agent, request: ModelRequest) -> None: ...
+    def on_request(self, agent: Agent, request: LedgerEntry) -> None: ...
     def on_text(self, agent: Agent, kind: TextKind, text: str, message_id: str | None = None) -> None: ...
     def on_event(self, agent: Agent, event: Json) -> None: ...
 
@@ -102,6 +103,8 @@ class Fold:
     def _assistant(self, message: t.AssistantMessage) -> None:
         self._tell_time(message.timestamp)
         agent = self._agent(message.parent_tool_use_id)
+        if self._in_transcript and agent is self.main:
+            agent.status = status_after(message.stop_reason, message.error)
         if not self._metered and message.usage and message.model != "<synthetic>":
             self._reply(agent, message.message_id, message.model, message.usage, message.stop_reason)
         for block in message.content:
@@ -128,6 +131,8 @@ class Fold:
             elif isinstance(block, t.TextBlock):
                 by_engine = message.is_synthetic or (message.origin and message.origin["kind"] == "task-notification")
                 self.on_text(agent, "context" if by_engine else "prompt", block.text)
+                if self._in_transcript and agent is self.main and not by_engine:
+                    agent.status = "unfinished"
 
     def _end_call(self, call_id: str, output: str, failed: bool | None, details: Any) -> None:
         if found := self._calls.pop(call_id, None):
@@ -135,6 +140,9 @@ class Fold:
             call.output, call.ended_at = output, self.now
             if call.status != "denied":
                 call.status = "error" if failed else "ok"
+            # Some logs have no task messages. A background subagent's call ends with another status.
+            if call.subagent and (failed or (isinstance(details, dict) and details.get("status") == "completed")):
+                self._end_agent(call.subagent, "failed" if failed else "completed")
             self.on_call_end(agent, call, details)
 
     def _result(self, result: t.ResultMessage) -> None:
@@ -153,6 +161,7 @@ class Fold:
             if self._metered and self.session_id not in self._balances:
                 opening = self._balances[self.session_id] = float(data["total_cost_usd"])
                 self.opening_usd = (self.opening_usd or 0.0) + opening
+            self._in_transcript = subtype == "transcript"
             if subtype == "init":
                 self.on_turn_start(data)
         elif subtype == "session_cost":
@@ -171,6 +180,8 @@ class Fold:
             self.on_text(self._agent(data.get("parent_tool_use_id")), "notice", notice)
 
     def _end_agent(self, agent: Agent, status: str) -> None:
+        if agent.status != "unfinished":
+            return
         self._settle(agent)
         agent.status, agent.ended_at = status, self.now
         self.on_agent_end(agent)
@@ -194,8 +205,6 @@ class Fold:
         request.cost_usd = float(data["cost_usd"])
         if self.main.started_at is None:
             self.main.started_at = data["started_at"]
-        if (reply := self._replies.get(agent)) and reply.message_id == request.message_id:
-            del self._replies[agent]
         self._settle(agent)
         self._metered = True
         agent.cost_usd = (agent.cost_usd or 0.0) + request.cost_usd
@@ -217,9 +226,9 @@ class Fold:
             self.on_request(agent, reply)
 
 
-def _request(agent: Agent, model: str, usage: Json, message_id: str | None, stop_reason: str | None) -> ModelRequest:
+def _request(agent: Agent, model: str, usage: Json, message_id: str | None, stop_reason: str | None) -> LedgerEntry:
     get = usage.get
-    return ModelRequest(
+    return LedgerEntry(
         agent.name,
         agent.parent_tool_use_id,
         str(model),

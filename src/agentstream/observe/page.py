@@ -15,7 +15,7 @@ from agentstream import types as t
 from agentstream.observe.diffs import diff_of
 from agentstream.observe.fold import TextKind
 from agentstream.observe.logs import Source
-from agentstream.observe.records import Agent, ModelRequest, ToolCall
+from agentstream.observe.records import Agent, LedgerEntry, ToolCall
 from agentstream.observe.summary import Summarizer
 from agentstream.observe.text import count, one_line, outcome_of, printable, relative
 from agentstream.wire.json import Json, clean, encode
@@ -39,7 +39,7 @@ class Page(Summarizer):
         self._open_rows: dict[str, Json] = {}
         self._requests: list[Json] = []
 
-    def html(self, title: str | None) -> str:
+    def html(self, title: str | None = None) -> str:
         assets = resources.files("agentstream.observe") / "assets"
         style = (assets / "page.css").read_text("utf-8")
         script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
@@ -86,7 +86,7 @@ class Page(Summarizer):
             signs = [line[:1] for line in diff]
             row.update(diff=_clip("\n".join(diff)), added=signs.count("+"), removed=signs.count("-"))
 
-    def on_request(self, agent: Agent, request: ModelRequest) -> None:
+    def on_request(self, agent: Agent, request: LedgerEntry) -> None:
         super().on_request(agent, request)
         self._requests.append({"lane": self._lanes[agent], "row": len(self._rows), "entry": request})
 

@@ -56,8 +56,8 @@ class Agent:
 
 
 @dataclass(slots=True, repr=False)
-class ModelRequest:
-    """One line of the ledger. A figure that the stream does not give is None."""
+class LedgerEntry:
+    """One model request. A figure that the stream does not give is None."""
 
     agent: str
     parent_tool_use_id: str | None
@@ -83,7 +83,7 @@ class ModelRequest:
 
     def __repr__(self) -> str:
         tokens = f"{self.context_tokens} in, {'?' if self.output_tokens is None else self.output_tokens} out"
-        return f"<ModelRequest {self.agent} {self.model}: {tokens}, {dollars(self.cost_usd)}>"
+        return f"<LedgerEntry {self.agent} {self.model}: {tokens}, {dollars(self.cost_usd)}>"
 
 
 @dataclass(slots=True)
@@ -108,7 +108,7 @@ class Totals:
         """The share of all that was sent which came from the cache."""
         return self.cache_read_tokens / (self.context_tokens or 1)
 
-    def add(self, request: ModelRequest) -> None:
+    def add(self, request: LedgerEntry) -> None:
         self.requests += 1
         self.input_tokens += request.input_tokens
         self.cache_read_tokens += request.cache_read_tokens
@@ -116,6 +116,11 @@ class Totals:
         self.output_tokens = _plus(self.output_tokens, request.output_tokens)
         self.api_ms = _plus(self.api_ms, request.duration_ms)
         self.cost_usd = _plus(self.cost_usd, request.cost_usd)
+
+
+def status_after(stop_reason: str | None, error: str | None) -> str:
+    """An agent's status by its last reply, for transcripts, which hold no results."""
+    return "failed" if error else "completed" if stop_reason == "end_turn" else "unfinished"
 
 
 def _plus(total: Any, term: Any) -> Any:

@@ -12,8 +12,8 @@ import msgspec
 from agentstream import types as t
 from agentstream.observe.diffs import changed_path
 from agentstream.observe.fold import Fold, TextKind
-from agentstream.observe.logs import Source, feed
-from agentstream.observe.records import Agent, ModelRequest, ToolCall, Totals
+from agentstream.observe.logs import LogError, OnError, Source, feed
+from agentstream.observe.records import Agent, LedgerEntry, ToolCall, Totals
 from agentstream.observe.text import count, dollars, duration, one_line
 from agentstream.wire.json import Json, clean, encode
 
@@ -41,7 +41,7 @@ class Summary(Generic[T]):
     subagents: list[Agent]
     files_changed: list[str]
     denials: list[Json]
-    ledger: list[ModelRequest]
+    ledger: list[LedgerEntry]
     totals: Totals
     opening_usd: float | None
     total_cost_usd: float | None
@@ -49,7 +49,7 @@ class Summary(Generic[T]):
 
     @property
     def is_error(self) -> bool:
-        return self.result is not None and self.result.is_error
+        return self.main.status == "failed"
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -128,7 +128,7 @@ class Summarizer(Fold):
         super().__init__()
         self._ledger_room = math.inf if complete else _LEDGER_LINES
         self._room = math.inf if complete else _TREE_BYTES
-        self._ledger: list[ModelRequest] = []
+        self._ledger: list[LedgerEntry] = []
         self._subagents: list[Agent] = []
         self._files: dict[str, None] = {}
         self._denials: dict[str, Json] = {}
@@ -140,9 +140,18 @@ class Summarizer(Fold):
         self._problems: list[str] = []
         self._problem_count = 0
 
-    def read(self, source: Source | Iterable[t.Message]) -> None:
+    def read(self, source: Source | Iterable[t.Message], on_error: OnError | None = None) -> None:
+        """Add all of a source. A bad line of a log goes into `missing`, and to `on_error`."""
+
+        def note(error: LogError) -> None:
+            self._problem_count += 1
+            if len(self._problems) < _PROBLEMS:
+                self._problems.append(f"{error}.")
+            if on_error:
+                on_error(error)
+
         if isinstance(source, str | os.PathLike) or hasattr(source, "readline"):
-            feed(cast(Source, source), self.add, self._note)
+            feed(cast(Source, source), self.add, note)
         else:
             for message in source:
                 self.add(message)
@@ -192,7 +201,7 @@ class Summarizer(Fold):
             if path not in self._files and len(self._files) < self._ledger_room:
                 self._files[path] = None
 
-    def on_request(self, agent: Agent, request: ModelRequest) -> None:
+    def on_request(self, agent: Agent, request: LedgerEntry) -> None:
         self._bases.add(request.cost_basis)
         if len(self._ledger) < self._ledger_room:
             request.model, request.purpose = sys.intern(request.model), sys.intern(request.purpose)
@@ -215,18 +224,13 @@ class Summarizer(Fold):
         self._room -= size + _BYTES_PER_NODE
         return self._room > 0
 
-    def _note(self, problem: Exception) -> None:
-        self._problem_count += 1
-        if len(self._problems) < _PROBLEMS:
-            self._problems.append(f"{problem}.")
-
     def _missing(self) -> Iterator[str]:
         totals, total = self.totals, self.total_cost_usd
         yield from self._problems
         if self._problem_count > _PROBLEMS:
             yield f"{count(self._problem_count - _PROBLEMS, 'more line')} could not be read."
         if self.main.status == "unfinished":
-            yield "No result ends the messages: this is a transcript, or the run was stopped or is still going."
+            yield "No result ends the messages: the run was stopped, or is still going."
         if totals.cost_usd is None:
             yield (
                 "The log lacks the cost and latency of its requests. The ledger is rebuilt from the replies that it"

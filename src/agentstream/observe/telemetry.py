@@ -7,7 +7,7 @@ from typing import Any
 
 from agentstream import types as t
 from agentstream.observe.fold import Fold, TextKind
-from agentstream.observe.records import Agent, ModelRequest, ToolCall
+from agentstream.observe.records import Agent, LedgerEntry, ToolCall
 from agentstream.runtime.outbox import Outbox
 from agentstream.version import __version__
 from agentstream.wire.json import Json, encode, text_of
@@ -104,7 +104,7 @@ class _Tracer(Fold):
         self._content(span, "gen_ai.tool.call.result", call.output)
         _end(span, call.status, {"error": "tool_error", "denied": "permission_denied"}.get(call.status))
 
-    def on_request(self, agent: Agent, request: ModelRequest) -> None:
+    def on_request(self, agent: Agent, request: LedgerEntry) -> None:
         end = int((request.ended_at or time.time()) * 1e9)
         start = end - int((request.duration_ms or 0) * 1e6)
         attributes = {

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from agentstream.observe.records import status_after
 from agentstream.sessions.costs import COST_STATE
 from agentstream.sessions.entries import FORMAT, MESSAGES, REQUEST, blocks_of, is_boundary
 from agentstream.sessions.paths import SUFFIX, subagent_files
@@ -102,14 +103,13 @@ def _as_task(frames: Iterator[Located], call_id: str, path: str, about: Json) ->
     task = {"type": "system", "task_id": task_id, "uuid": None, "session_id": None}
     details = {"description": about.get("description", ""), "subagent_type": about.get("agentType")}
     yield path, 1, {**task, "subtype": "task_started", "task_type": "local_agent", "tool_use_id": call_id, **details}
-    status, number = None, 1
+    status, number = "unfinished", 1
     for _, number, frame in frames:
         if frame["type"] == "assistant":
-            answered = _dict(frame.get("message")).get("stop_reason") == "end_turn"
-            status = "failed" if frame.get("error") else "completed" if answered else None
+            status = status_after(_dict(frame.get("message")).get("stop_reason"), frame.get("error"))
         if frame.get("subtype") != "transcript":
             yield path, number, {**frame, "parent_tool_use_id": call_id}
-    if status:
+    if status != "unfinished":
         yield path, number, {**task, "subtype": "task_updated", "patch": {"status": status}}
 
 

@@ -9,7 +9,10 @@ const KINDS = {
   diff: (row) => row.diff,
   failed: (row) => row.failed,
 };
+// A search opens the calls that it found something in, unless there are so many that typing would lag.
+const FEW_MATCHES = 25;
 let wanted = null;
+let openMatches = false;
 
 const builder = new IntersectionObserver(
   (entries) => entries.forEach((entry) => entry.isIntersecting && entry.target.build()),
@@ -55,12 +58,12 @@ function content(row) {
       row.status !== "ok" && element("small", `status ${row.status}`, row.status),
       element("small", "took", row.at && row.end && duration(Math.max(0, row.end - row.at))),
     ];
-    return folded(heading, () => callBody(row), wanted && bodyMatches(row));
+    return folded(heading, () => callBody(row), openMatches && bodyMatches(row));
   }
   const prose = () => element("div", "prose", marked(row.text));
   if (row.kind !== "thinking" && row.kind !== "context" && !(row.kind === "prompt" && row.lane)) return prose();
   const heading = [element("i", "", row.kind), element("span", "subject clip", row.text.slice(0, 200))];
-  return folded(heading, () => [prose()], Boolean(wanted));
+  return folded(heading, () => [prose()], openMatches);
 }
 
 function rowElement(index) {
@@ -93,6 +96,7 @@ function drawMessages() {
     const row = run.rows[index];
     return (!lane || row.lane === +lane) && KINDS[kind](row) && (!wanted || matches(row));
   });
+  openMatches = wanted !== null && shown.length <= FEW_MATCHES;
   builder.disconnect();
   const starts = Array.from({ length: Math.ceil(shown.length / CHUNK) }, (_, index) => index * CHUNK);
   byId("rows").replaceChildren(...starts.map((start) => chunkOf(shown.slice(start, start + CHUNK))));

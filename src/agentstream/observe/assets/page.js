@@ -12,7 +12,7 @@ function drawHeading() {
   document.title = byId("title").textContent = run.title;
   const facts = [timed && new Date(began * 1000).toLocaleString(), [...models].join(", "), run.cwd, run.session];
   byId("about").append(
-    element("span", `status ${run.status}`, run.status === "unfinished" ? "no result" : run.status),
+    element("span", `status ${run.status}`, run.status),
     ...facts.filter(Boolean).map((fact) => element("span", "", fact)),
   );
   byId("figures").append(

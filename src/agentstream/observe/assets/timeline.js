@@ -10,7 +10,7 @@ function closeGaps() {
   let skipped = began;
   let busyUntil = began;
   for (const span of spans) {
-    if (span.start - busyUntil > IDLE_SECONDS && span.entry?.duration_ms !== null) {
+    if (span.start - busyUntil > IDLE_SECONDS) {
       const at = busyUntil - skipped + 1;
       skipped += span.start - busyUntil - 2;
       gaps.push({ at, skipped });
@@ -46,6 +46,12 @@ function describe(span) {
     entry.output_tokens !== null && `${whole(entry.output_tokens)} tokens out`,
     entry.cost_usd !== null && `${duration(span.end - span.start)}, ${dollars(entry.cost_usd)}; ${dollars(span.balance)} so far`,
   ].filter(Boolean).join("\n");
+}
+
+/** A request has no row of its own, and stands for its agent's next. Timestamps are cut to the millisecond. */
+function rowOf(span) {
+  const next = span.entry && timed ? run.rows.findIndex((row) => row.lane === span.lane && row.at > span.end - 0.002) : -1;
+  return next < 0 ? Math.min(span.row, run.rows.length - 1) : next;
 }
 
 function ticks() {
@@ -167,7 +173,7 @@ function watchTimeline() {
     drag = null;
     selection.hidden = tip.hidden = true;
     if (Math.abs(end - start) > 5) drawTimeline({ from: atOf(Math.min(start, end)), to: atOf(Math.max(start, end)) });
-    else if (span) jumpTo(Math.min(span.row, run.rows.length - 1));
+    else if (span) jumpTo(rowOf(span));
   });
   byId("unzoom").onclick = () => drawTimeline();
 }
