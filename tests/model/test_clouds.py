@@ -6,7 +6,6 @@ import json
 import random
 import struct
 import zlib
-from contextlib import suppress
 
 import anthropic
 import botocore.auth
@@ -18,7 +17,6 @@ from botocore.eventstream import EventStreamBuffer
 from support import collect, on_both_loops, system_data
 
 from agentstream import ConfigurationError
-from agentstream.model.assembly import MALFORMED
 from agentstream.model.aws_events import AwsEventDecoder
 from agentstream.testing import reply, text
 from agentstream.testing.events import events_of
@@ -143,7 +141,14 @@ async def test_a_vertex_request(model, cloud, google, monkeypatch, region):
     name = "claude-opus-5-6@default"
     ours, theirs = await both_requests(model, cloud, monkeypatch, env, client, name, name, access_token="made-up")
     assert [ours.headers.get(name) for name in COMPARED] == [theirs.headers.get(name) for name in COMPARED]
-    await collect("go", model.options(env=env, http_client=cloud))
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+async def test_sessions_share_googles_token(model, cloud, google, monkeypatch, in_process):
+    if in_process:
+        monkeypatch.setenv(*google.env.popitem())
+    for _ in range(2):
+        assert (await collect("go", model.options(env=VERTEX | google.env, http_client=cloud)))[-1].result == "done"
     assert len(google.seen) == 1 and b"cloud-platform" in google.seen[0].raw
 
 
@@ -231,15 +236,16 @@ def test_frames_are_read_as_botocore_reads_them_however_they_are_split():
     reference.add_data(FRAMES)
     assert [json.loads(base64.b64decode(json.loads(message.payload)["bytes"])) for message in reference] == EVENTS
     for size in 1, 7, 100, len(FRAMES):
-        decoder = AwsEventDecoder()
-        assert [e for at in range(0, len(FRAMES), size) for e in decoder.feed(FRAMES[at : at + size])] == EVENTS
+        decoder, events = AwsEventDecoder(), []
+        for at in range(0, len(FRAMES), size):
+            decoder.feed(FRAMES[at : at + size], events)
+        assert events == EVENTS
 
 
 def test_damage_to_frames_never_goes_unnoticed():
     chance = random.Random(1)
     for _ in range(500):
-        damaged, events = bytearray(FRAMES), None
+        damaged = bytearray(FRAMES)
         damaged[chance.randrange(len(damaged))] ^= chance.randrange(1, 256)
-        with suppress(*MALFORMED):
-            events = AwsEventDecoder().feed(bytes(damaged))
-        assert events is None
+        with pytest.raises(ValueError, match="frame"):
+            AwsEventDecoder().feed(bytes(damaged), [])

@@ -142,9 +142,9 @@ async def test_the_scripted_model_is_reached_despite_the_developers_proxy(model,
 @on_both_loops
 async def test_certificates_are_checked(model, site, tls):
     server = site(tls=tls[0])
-    env = {"ANTHROPIC_BASE_URL": server.url}
-    assert "is not trusted" in (await collect("go", model.options(env=env)))[-1].result
-    assert not server.seen
+    env = {"ANTHROPIC_BASE_URL": server.url, "CLAUDE_CODE_MAX_RETRIES": "1"}
+    messages = await collect("go", model.options(env=env))
+    assert "is not trusted" in messages[-1].result and not system_data("api_retry", messages) and not server.seen
     for variable in "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS":
         assert (await collect("go", model.options(env={**env, variable: tls[1]})))[-1].result == "done"
 

@@ -51,15 +51,18 @@ def test_every_legal_spelling_of_a_stream_reads_the_same(seed):
 
 
 def test_an_event_may_have_its_type_in_its_name_only():
-    assert SseDecoder().feed(b"event: ping\ndata: {}\n\nevent: error\ndata: busy\n\n") == [
-        {"type": "ping"},
-        {"type": "error", "error": {"message": "busy"}},
-    ]
+    events = []
+    SseDecoder().feed(b"event: ping\ndata: {}\n\nevent: error\ndata: busy\n\n", events)
+    assert events == [{"type": "ping"}, {"type": "error", "error": {"message": "busy"}}]
 
 
 def test_two_torn_events_do_not_add_up_to_one():
-    with pytest.raises(ValueError, match="not a JSON object"):
-        SseDecoder().feed(b'data: {"type": "ping"\n\ndata: "a": 1}\n\n')
+    with pytest.raises(Fault, match="not a JSON object"):
+        answer_to([b'data: {"type": "ping"\n\ndata: "a": 1}\n\n'])
+
+
+def test_rubbish_after_the_end_does_not_spoil_a_reply():
+    assert answer_to([b"".join(map(server_sent, EVENTS)) + b"data: {\n\n"]).content == CONTENT
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character():

@@ -18,7 +18,7 @@ def budget(tokens):
     return {"type": "enabled", "budget_tokens": tokens}
 
 
-async def request_for(model, **options):
+async def request_for(model, /, **options):
     model.script(text("done"))
     assert (await collect("go", model.options(**options)))[-1].result == "done"
     return model.requests[-1]
@@ -214,3 +214,9 @@ async def test_the_model_that_answered_sets_the_price(model, asked, served, cost
     model.script(raw(*events_of(reply(text("done")), served)))
     result = (await collect("go", model.options(model=asked)))[-1]
     assert result.total_cost_usd == pytest.approx(cost) and list(result.model_usage) == [served]
+
+
+async def test_a_budget_runs_out_whatever_name_the_server_answers_with(model):
+    model.always(lambda request: raw(*events_of(reply(tool_use("Glob", pattern="*")), "gateway-alias")))
+    result = (await collect("go", model.options(max_budget_usd=0.001, max_turns=9)))[-1]
+    assert result.subtype == "error_max_budget_usd" and len(model.requests) == 2

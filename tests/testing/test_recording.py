@@ -55,7 +55,7 @@ async def test_a_replay_does_the_same_work_in_another_directory_on_another_day(u
     _, recorded = await run(Recorder)
     assert upstream.requests[0].headers["x-api-key"] == KEY
     file = tmp_path / "run.json"
-    saved = file.read_text().replace(datetime.date.today().isoformat(), "1999-12-31")
+    saved = file.read_text().replace(datetime.date.today().isoformat(), "1999-12-31").replace("linux", "darwin")
     file.write_bytes(b"\xef\xbb\xbf" + saved.replace("\n", "\r\n").encode())
 
     cwd, replayed = await run(Replay)
@@ -82,7 +82,8 @@ async def test_a_subagent_and_long_output_replay(upstream, run):
 
 
 async def test_no_secret_is_in_the_file(upstream, run, tmp_path, home):
-    upstream.script(tool_use("Bash", command="echo $DB_PASSWORD sk-ant-api03-madeup123 $HOME"), text(f"I saw {KEY}"))
+    (home / "key").write_text("sk-ant-api03-madeup123")
+    upstream.script(tool_use("Bash", command="echo $DB_PASSWORD $(cat ~/key) $HOME"), text(f"I saw {KEY}"))
     await run(Recorder, env={"DB_PASSWORD": "hunter2hunter2"})
     saved = (tmp_path / "run.json").read_text()
     assert not re.search(f"hunter2|madeup123|{KEY}|{home}", saved) and "<secret> <secret> <home>" in saved
@@ -116,10 +117,10 @@ async def test_fewer_requests_are_drift_too(upstream, run):
 async def test_the_file_has_each_message_once_and_no_passing_trouble(upstream, run, tmp_path):
     upstream.script(http_error(529, headers={"retry-after-ms": "1"}), *[tool_use("Bash", command="true")] * 3)
     upstream.script(http_error(400, "lasting"))
-    await run(Recorder, "only once")
+    await run(Recorder, "a rare prompt")
     saved = (tmp_path / "run.json").read_text()
-    assert saved.count("only once") == 1 and len(json.loads(saved)["exchanges"]) == 4
-    assert "lasting" in (await run(Replay, "only once"))[1][-1].result
+    assert saved.count("a rare prompt") == 1 and len(json.loads(saved)["exchanges"]) == 4
+    assert "lasting" in (await run(Replay, "a rare prompt"))[1][-1].result
 
 
 async def test_a_failed_recording_leaves_the_old_one(upstream, run, tmp_path):

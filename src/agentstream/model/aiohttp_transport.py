@@ -53,10 +53,11 @@ class AiohttpTransport:
         connector = _Connector(limit=0, keepalive_timeout=http.KEEP_ALIVE_SECONDS)
         # Sessions with different credentials share this, so it must keep no cookies.
         self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        # Detached, it does not complain if its loop was closed by hand.
         weakref.finalize(self, self._session.detach)
         # A loop closes the async generators that it has seen as it ends. A waiting task would do too, but would hang
         # a program that awaits `all_tasks()`.
-        self._closer = _close_at_the_end(self._session, on_close)
+        self._closer = _close_at_the_end(connector, on_close)
         with suppress(StopIteration):
             self._closer.asend(None).send(None)
 
@@ -93,12 +94,12 @@ class AiohttpTransport:
 until_the_loop_ends = AiohttpTransport
 
 
-async def _close_at_the_end(session: aiohttp.ClientSession, then: Callable[[], object]) -> AsyncGenerator[None, None]:
+async def _close_at_the_end(connector: _Connector, then: Callable[[], object]) -> AsyncGenerator[None, None]:
     try:
         yield
     finally:
         try:
-            await session.close()
+            await connector.close()
         finally:
             then()
 

@@ -77,23 +77,25 @@ class StreamedAnswer(WholeAnswer):
             raise Fault(f"The server sent more than {LARGEST_REPLY >> 20} MB for one reply.", transient=False)
         if self._decoder is None:
             return super().feed(chunk)
+        events: list[Json] = []
         try:
-            events = self.assembly.take(self._decoder.feed(chunk))
+            self._decoder.feed(chunk, events)
         except MALFORMED as error:
+            # What came before the damage counts, whichever way the network happened to split it.
+            if self._take(events):
+                return True
             raise _malformed(error) from None
-        return self._show(events)
+        return self._take(events)
 
     def reply(self, history: History) -> Reply:
-        """The body has ended. Raises Fault unless the reply is whole."""
+        """Call this when the body has ended. Raises Fault unless the reply is whole."""
         assembly = self.assembly
         if self.status != 200:
             raise self.fault()
-        if not (assembly.finished or assembly.error):
-            try:
-                events = assembly.take(self._decoder.end() if self._decoder else _as_events(self.value()))
-            except MALFORMED as error:
-                raise _malformed(error) from None
-            self._show(events)
+        if self._decoder is None:
+            self._take(_as_events(self.value()))
+        elif not (assembly.finished or assembly.error):
+            self.feed(self._decoder.END)
         if assembly.error:
             raise classify(None, assembly.error, {})
         if not assembly.finished:
@@ -103,9 +105,13 @@ class StreamedAnswer(WholeAnswer):
         except MALFORMED as error:
             raise _malformed(error) from None
 
-    def _show(self, events: list[Json]) -> bool:
-        if events and self._on_events:
-            self._on_events(events)
+    def _take(self, events: list[Json]) -> bool:
+        try:
+            visible = self.assembly.take(events)
+        except MALFORMED as error:
+            raise _malformed(error) from None
+        if visible and self._on_events:
+            self._on_events(visible)
         return self.assembly.finished or self.assembly.error is not None
 
 

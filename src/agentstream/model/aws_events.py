@@ -19,15 +19,16 @@ _ERROR_TYPES = {
 
 
 class AwsEventDecoder:
-    """`feed` raises ValueError, LookupError or TypeError for a damaged frame."""
+    END = b""
 
     __slots__ = ("_pending",)
 
     def __init__(self) -> None:
         self._pending = bytearray()
 
-    def feed(self, chunk: bytes) -> list[Json]:
-        pending, events = self._pending, []
+    def feed(self, chunk: bytes, events: list[Json]) -> None:
+        """Add the events that this chunk completes. Raises one of `MALFORMED` on reaching a damaged frame."""
+        pending = self._pending
         pending += chunk
         while len(pending) >= _PRELUDE.size:
             length, headers_length, checksum = _PRELUDE.unpack_from(pending)
@@ -42,10 +43,6 @@ class AwsEventDecoder:
                 raise ValueError("a frame fails its checksum")
             if event := _event(_headers(frame[_PRELUDE.size : payload_at]), frame[payload_at:-4]):
                 events.append(event)
-        return events
-
-    def end(self) -> list[Json]:
-        return []
 
 
 def _headers(data: bytes) -> dict[bytes, bytes]:

@@ -137,6 +137,8 @@ class ModelClient:
         if served in ("", asked.id) or asked.cost_basis == "caller":
             return asked
         actual = self.spec(served)
+        if actual.prices is None and self._options.max_budget_usd is not None:
+            return asked  # A budget must still run out.
         return actual if actual.canonical != asked.canonical and (actual.claude or asked.claude) else asked
 
     def _falls_back(self, fault: Fault, request: Request, listener: Listener, out_of_patience: bool) -> bool:

@@ -124,7 +124,10 @@ def network_fault(post: Post, error: Exception, silent: bool) -> Fault:
     reason = str(error) or type(error).__name__
     if post.route.proxy:
         reason = reason.replace(post.route.proxy, shown(post.route.proxy))
-    if "CERTIFICATE_VERIFY_FAILED" in reason:
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+        cause = cause.__cause__ or cause.__context__
+    if cause:
         advice = "To trust another authority, name its certificate file in SSL_CERT_FILE."
-        return Fault(f"The certificate of {where} is not trusted: {reason}. {advice}", transient=False)
+        return Fault(f"The certificate of {where} is not trusted: {cause}. {advice}", transient=False)
     return Fault(f"The connection to {where} failed: {reason}")

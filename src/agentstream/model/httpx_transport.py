@@ -1,7 +1,7 @@
 """HTTP on trio, or through the caller's own client."""
 
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
@@ -9,8 +9,10 @@ import anyio
 import httpx2
 
 from agentstream.model import http
+from agentstream.model.failures import Fault
 from agentstream.runtime.tasks import Task
 
+DISCARD_BYTES = 1024 * 1024
 _FAILURES = (httpx2.HTTPError, OSError)
 
 
@@ -33,13 +35,23 @@ class HttpxTransport:
             raise http.network_fault(post, error, isinstance(error, httpx2.ReadTimeout)) from None
 
 
-async def _read(chunks: Any, receiver: http.Receiver) -> None:
-    async with aclosing(chunks):
+async def _read(chunks: AsyncIterator[bytes], receiver: http.Receiver) -> None:
+    try:
         async for chunk in chunks:
             if receiver.feed(chunk):
-                with suppress(*_FAILURES), anyio.move_on_after(http.LINGER_SECONDS):
-                    await anext(chunks, None)
-                return
+                break
+    except Fault:
+        await _discard(chunks, 0)
+        raise
+    await _discard(chunks, http.LINGER_SECONDS)
+
+
+async def _discard(chunks: AsyncIterator[bytes], seconds: float) -> None:
+    """httpx2 leaks its nested generators if they are left at a `yield`, so they end or are cancelled in a read."""
+    left = DISCARD_BYTES
+    with suppress(*_FAILURES), anyio.move_on_after(seconds):
+        while left > 0 and (chunk := await anext(chunks, None)):
+            left -= len(chunk)
 
 
 class SharedClients:

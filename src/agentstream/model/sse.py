@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Iterator
 
 from agentstream.wire.json import Json, decode, decode_strict
 
@@ -10,7 +11,8 @@ _API_EVENTS = (b"", b"message", b"message_start", b"message_delta", b"error")
 
 
 class SseDecoder:
-    """`feed` raises ValueError for an event of the Messages API that is not a JSON object."""
+    END = b"\n\n\n"
+    """Feeding this completes a last event that no blank line followed."""
 
     __slots__ = ("_after_cr", "_pending")
 
@@ -19,8 +21,8 @@ class SseDecoder:
         self._pending = bytearray(b"\n")
         self._after_cr = False
 
-    def feed(self, chunk: bytes) -> list[Json]:
-        """The events that this chunk completes."""
+    def feed(self, chunk: bytes, events: list[Json]) -> None:
+        """Add the events that this chunk completes. Raises ValueError on reaching one that is no JSON object."""
         if self._after_cr or b"\r" in chunk:
             whole = chunk.removeprefix(b"\n") if self._after_cr else chunk
             self._after_cr = chunk.endswith(b"\r")
@@ -30,16 +32,11 @@ class SseDecoder:
         pending += chunk
         end = pending.rfind(b"\n\n", searched) + 1
         if not end:
-            return []
+            return
         if pending.startswith(BOM_UTF8, 1):
             pending[1:4] = b"\n\n\n"
-        events = _all_at_once(_DATA.findall(pending, 0, end)) or _one_by_one(bytes(pending[:end]))
+        events += _all_at_once(_DATA.findall(pending, 0, end)) or _one_by_one(bytes(pending[:end]))
         del pending[:end]
-        return events
-
-    def end(self) -> list[Json]:
-        """A last event that no blank line followed."""
-        return self.feed(b"\n\n\n")
 
 
 def _all_at_once(lines: list[bytes]) -> list[Json] | None:
@@ -51,8 +48,7 @@ def _all_at_once(lines: list[bytes]) -> list[Json] | None:
         return None
 
 
-def _one_by_one(text: bytes) -> list[Json]:
-    events = []
+def _one_by_one(text: bytes) -> Iterator[Json]:
     for block in text.split(b"\n\n"):
         fields = [line.partition(b":") for line in block.split(b"\n")]
         name = next((value.strip() for field, _, value in fields if field == b"event"), b"")
@@ -64,9 +60,8 @@ def _one_by_one(text: bytes) -> list[Json]:
         except ValueError:
             event = None
         if isinstance(event, dict):
-            events.append({"type": name.decode(errors="replace") or "error" * ("error" in event), **event})
+            yield {"type": "error" if "error" in event else name.decode(errors="replace"), **event}
         elif name == b"error":
-            events.append({"type": "error", "error": {"message": data.decode(errors="replace")}})
+            yield {"type": "error", "error": {"message": data.decode(errors="replace")}}
         elif name in _API_EVENTS or name.startswith(b"content_block_"):
             raise ValueError(f"an event is not a JSON object: {data[:100]!r}")
-    return events

@@ -12,6 +12,7 @@ _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 _API_KEY = r"sk-ant-[\w-]{8,}"
 _DATE = r"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
+_PLATFORM = r"Platform: (?:linux|darwin)"
 _ID = r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[a-z]?[0-9a-f]{12,32}\b"
 _PYTEST_FOLDERS = r"(?:pytest-of-[^/\s]+/pytest-\d+/(?:popen-gw\d+/)?)?"
 
@@ -54,7 +55,9 @@ class Masks:
         temporary = rf"(?<![\w>])(?:/private)?(?:{roots})/{_PYTEST_FOLDERS}[\w.-]*\w"
         self._named = re.compile(f"{temporary}|{_ID}")
         """What differs between runs, and what the model may repeat."""
-        self._varying = re.compile("|".join(f"(?:{pattern})" for pattern in (*ignore, self._named.pattern, _DATE)))
+        self._varying = re.compile(
+            "|".join(f"(?:{pattern})" for pattern in (*ignore, self._named.pattern, _DATE, _PLATFORM))
+        )
         for name, path in {"home": os.path.expanduser("~"), **folders}.items():
             self._add_folder(name, path)
         self.add_secrets(os.environ)
