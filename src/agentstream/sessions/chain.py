@@ -168,6 +168,9 @@ class Tree:
             if entry["type"] in MESSAGES and not repeats:
                 present.add(origin(entry))
                 branch.append(entry)
+            elif entry.get("subtype") == "agentstream_retraction":
+                while branch and branch[-1]["type"] == "user":
+                    branch.pop()
         return [entry for branch in branches for entry in branch]
 
 

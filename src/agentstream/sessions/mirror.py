@@ -87,15 +87,17 @@ class Mirror:
         return not self._failing and (self._eager or self._entries > BATCH_ENTRIES or self._bytes > BATCH_BYTES)
 
     async def send(self) -> str | None:
-        """Empty the queue, in order. A failure is reported to `on_error`, and returned."""
+        """Empty the queue, in order. A failure is returned, and reported to `on_error` once for the same entries."""
         async with self._lock:
+            reported = self._failing and not self._entries
             self._entries = self._bytes = 0
             while self._queues:
                 name, (key, lines) = next(iter(self._queues.items()))
                 count = batch_length(lines)
                 if count and (problem := await self._append(key, batch(lines[:count]))):
                     self._failing = True
-                    self._on_error(key, problem)
+                    if not reported:
+                        self._on_error(key, problem)
                     return problem
                 del lines[:count]
                 if not lines:

@@ -4,30 +4,12 @@ from typing import NamedTuple
 
 from agentstream.errors import SessionError
 from agentstream.sessions.chain import Tree, origin
-from agentstream.sessions.entries import (
-    COPY_OF,
-    FORMAT,
-    FORMAT_VERSION,
-    MESSAGES,
-    REQUEST,
-    SEEN,
-    blocks_of,
-    prompt_of,
-    reply_id,
-)
+from agentstream.sessions.entries import COPY_OF, FORMAT, FORMAT_VERSION, MESSAGES, SEEN, blocks_of, prompt_of
 from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json
 
-Totals = tuple[float, dict[str, Json]]
-
 # The fields that a block cannot do without, by its type.
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
-_TOKENS = {
-    "inputTokens": "input_tokens",
-    "outputTokens": "output_tokens",
-    "cacheReadInputTokens": "cache_read_input_tokens",
-    "cacheCreationInputTokens": "cache_creation_input_tokens",
-}
 
 
 class UnknownSessionError(SessionError):
@@ -40,11 +22,9 @@ class Recalled(NamedTuple):
     """Copies of rival writers' messages, to be added to the chain."""
     tip: str | None
     seen: str | None
-    cost_usd: float
-    model_usage: dict[str, Json]
 
 
-def recall(entries: list[Json], totals: Totals, at: str | None, drops_turn: str | None) -> Recalled:
+def recall(entries: list[Json], at: str | None, drops_turn: str | None) -> Recalled:
     tree = Tree(entries)
     check_format(tree)
     cut = tree.nodes.get(at) if at else None
@@ -60,7 +40,6 @@ def recall(entries: list[Json], totals: Totals, at: str | None, drops_turn: str 
         [copy for copy in map(_copy, rivals) if copy and _is_usable(copy)],
         path[-1]["uuid"] if path else None,
         next(reversed(tree.nodes), None),
-        *_with_rivals_costs(totals, entries, rivals),
     )
 
 
@@ -77,10 +56,15 @@ def check_format(tree: Tree) -> None:
 def _is_usable(entry: Json) -> bool:
     """Whether the engine can take the entry as it is. Claude Code's notices of API errors are not the model's words."""
     kind = entry["type"]
+    if kind == "system" and entry.get("subtype") == "agentstream_prefix":
+        return "key" in entry and isinstance(entry.get("system"), list) and isinstance(entry.get("tools"), list)
     if kind not in MESSAGES:
         return kind == "system" or (kind == "attachment" and isinstance(entry.get("attachment"), dict))
     try:
-        content = entry["message"]["content"]
+        message = entry["message"]
+        content = message["content"]
+        if not isinstance(message.get("id") or "", str) or not isinstance(message.get("usage") or {}, dict):
+            return False
         if not isinstance(content, str):
             for block in content:
                 for field in ("type", *_REQUIRED.get(block["type"], ())):
@@ -99,21 +83,6 @@ def _copy(entry: Json) -> Json | None:
     copy = {**entry, "uuid": new_id(), COPY_OF: origin(entry), "message": {**entry["message"], "content": blocks}}
     copy.pop(SEEN, None)
     return copy
-
-
-def _with_rivals_costs(totals: Totals, entries: list[Json], rivals: list[Json]) -> Totals:
-    """The last writer's totals know nothing of the replies that its rivals paid for."""
-    cost, usage = totals
-    replies = set(map(reply_id, rivals)) - {None}
-    for entry in entries if replies else ():
-        if entry.get("type") == REQUEST and entry.get("message_id") in replies:
-            replies.remove(entry["message_id"])
-            price, used = entry.get("cost_usd") or 0.0, usage.setdefault(entry["model"], {})
-            cost += price
-            used["costUSD"] = used.get("costUSD", 0.0) + price
-            for total, field in _TOKENS.items():
-                used[total] = used.get(total, 0) + (entry["usage"].get(field) or 0)
-    return cost, usage
 
 
 def _check_dropped(tree: Tree, cut: Json, prompt: str) -> None:

@@ -7,7 +7,7 @@ from anyio import to_thread
 from agentstream.config.resolved import Config
 from agentstream.errors import SessionError
 from agentstream.sessions import listing
-from agentstream.sessions.costs import cost_state, last_totals
+from agentstream.sessions.costs import cost_state, totals_so_far
 from agentstream.sessions.entries import SEEN
 from agentstream.sessions.journal import Journal
 from agentstream.sessions.jsonl import append_lines, read_entries, to_lines
@@ -106,8 +106,11 @@ def _take_up(
     if not local and not stored:
         raise UnknownSessionError(f"No conversation found with session ID: {key['session_id']}")
     only_stored = _missing(stored, local)
-    totals = max(last_totals(local) or (0.0, {}), last_totals(stored) or (0.0, {}), key=lambda each: each[0])
-    found = recall(local + only_stored, totals, options.resume_session_at, options.resume_drops_turn)
+    entries = local + only_stored
+    found, totals = (
+        recall(entries, options.resume_session_at, options.resume_drops_turn),
+        totals_so_far(entries, stored),
+    )
     if options.fork_session:
         copied = [_for_fork(entry) for entry in found.entries]
     else:
@@ -117,9 +120,9 @@ def _take_up(
     for entry in copied + found.merged:
         transcript.add(entry)
     if options.fork_session or found.merged:
-        transcript.note(cost_state(transcript.session_id, found.cost_usd, found.model_usage))
+        transcript.note(cost_state(transcript.session_id, *totals))
         transcript.flush()
-    return Past(found.entries + found.merged, found.cost_usd, found.model_usage)
+    return Past(found.entries + found.merged, *totals)
 
 
 def _missing(entries: list[Json], other: list[Json]) -> list[Json]:
