@@ -1,7 +1,6 @@
 """Bash: a new shell for each command, in the directory where the last successful one ended."""
 
 import os
-import re
 from typing import Annotated
 
 import anyio
@@ -57,8 +56,7 @@ class Bash(PresentingTool[BashInput]):
         from agentstream.policy.shell import is_read_only
 
         command = raw.get("command")
-        # The next call depends on a change of directory.
-        return isinstance(command, str) and not re.search(r"\b(cd|pushd|popd)\b", command) and is_read_only(command)
+        return isinstance(command, str) and is_read_only(command)
 
     def parse(self, raw: Json) -> BashInput:
         arguments = super().parse(raw)
@@ -102,10 +100,11 @@ async def _execute(
     argv = [find_program("bash", env) or "/bin/bash", "-c", _SHELL, "bash"]
     sandbox = workspace.shared.get("sandbox")
     asked = {"command": arguments.command, "dangerouslyDisableSandbox": arguments.dangerouslyDisableSandbox}
-    if sandbox is not None and sandbox.covers(asked):
-        argv, env = await sandbox.wrap(argv, env, workspace)
     try:
-        child = workspace.children.spawn(argv, cwd=cwd, env=env, stdin=True, split_stderr=True)
+        if sandbox is not None and sandbox.covers(asked):
+            child = await sandbox.spawn(argv, cwd, env, workspace)
+        else:
+            child = workspace.children.spawn(argv, cwd=cwd, env=env, stdin=True, split_stderr=True)
     except OSError as error:
         raise ToolError(f"The shell could not be started: {error}") from None
     status, aside = None, Head(65_536)

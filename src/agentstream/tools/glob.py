@@ -22,7 +22,7 @@ _SAMPLE = 100
 
 class GlobInput(Input):
     pattern: str
-    path: Annotated[str | None, described("Folder to search; default: the current one")] = None
+    path: Annotated[str | None, described("Folder to search")] = None
 
 
 class Glob(PresentingTool[GlobInput]):

@@ -27,7 +27,7 @@ class GrepInput(
     Input, rename={"after": "-A", "before": "-B", "around": "-C", "ignore_case": "-i", "numbers": "-n", "only": "-o"}
 ):
     pattern: str
-    path: Annotated[str | None, described("File or folder; default: the current folder")] = None
+    path: Annotated[str | None, described("File or folder")] = None
     glob: Annotated[str | None, described('Only these files, as in "*.{ts,tsx}"')] = None
     type: Annotated[str | None, described("A ripgrep file type, such as py")] = None
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches"

@@ -1,12 +1,11 @@
 """NotebookEdit: change one cell of a Jupyter notebook."""
 
-import io
 import json
 import os
 import re
 from typing import Annotated, Literal
 
-from agentstream.runtime.offload import offload
+from agentstream.runtime.offload import offload, pieces
 from agentstream.tools.base import Input, Output, ToolError, described
 from agentstream.tools.disk import File
 from agentstream.tools.notebook import JSON_EFFORT, LARGEST_NOTEBOOK, id_of, joined, language_of, parse_notebook
@@ -107,12 +106,9 @@ def _dump_like(before: bytes, notebook: Json) -> bytes:
     """The notebook in the layout that it had, so that a diff shows the one cell."""
     layout = re.match(rb"\s*\{(\r?\n)([ \t]*)", before)
     newline, indent = (layout[1], layout[2].decode()) if layout else (b"\n", None)
-    result = io.BytesIO()
-    for part in json.JSONEncoder(indent=indent, ensure_ascii=False).iterencode(notebook):
-        result.write(part.encode(errors="backslashreplace").replace(b"\n", newline))
-    if before.endswith(b"\n"):
-        result.write(newline)
-    return result.getvalue()
+    text = json.dumps(notebook, indent=indent, ensure_ascii=False).encode(errors="backslashreplace")
+    ending = newline if before.endswith(b"\n") else b""
+    return b"".join([*(piece.replace(b"\n", newline) for piece in pieces(text)), ending])
 
 
 NOTEBOOK_EDIT = NotebookEdit()

@@ -32,7 +32,7 @@ _BINARY = re.compile(
 class ReadInput(Input):
     file_path: str
     offset: Annotated[int, described("First line, from 1", ge=0)] | None = None
-    limit: Annotated[int, described("Number of lines", ge=0)] | None = None
+    limit: Annotated[int, described("Lines", ge=0)] | None = None
     pages: Annotated[str | None, described('PDF pages, such as "3" or "1-20"')] = None
     allow_large: Annotated[bool, described("Up to 400 KB")] = False
 
@@ -41,7 +41,7 @@ class Read(PresentingTool[ReadInput]):
     name = "Read"
     description = (
         "Read a file. Text comes as numbered lines, up to 100 KB a call; use offset and limit for a part. Also shows"
-        " images, PDFs and Jupyter notebooks. Several files can be read in one reply."
+        " images, PDFs and Jupyter notebooks."
     )
     arguments = ReadInput
     path_field = "file_path"

@@ -33,7 +33,7 @@ class Board:
 class CreateInput(Input):
     subject: str
     description: str
-    activeForm: Annotated[str | None, described('As in "Running tests"')] = None
+    activeForm: str | None = None
     metadata: dict[str, Any] | None = None
 
 
@@ -82,7 +82,7 @@ class ListInput(Input):
 
 class TaskList(PresentingTool[ListInput]):
     name = "TaskList"
-    description = "List the tasks, with their status and what still blocks them."
+    description = "List the tasks and what blocks them."
     arguments = ListInput
     parallel = True
 
