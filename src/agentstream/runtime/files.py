@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from contextlib import suppress
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -58,7 +59,7 @@ def _copy_identity(path: str, old: os.stat_result, fd: int) -> None:
     new = os.fstat(fd)
     if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
         os.fchown(fd, old.st_uid, old.st_gid)
-    if hasattr(os, "listxattr"):
+    if sys.platform == "linux":
         try:
             for name in os.listxattr(path):
                 os.setxattr(fd, name, os.getxattr(path, name))
