@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from agentstream.policy.decision import ALLOWED, Decision, Verdict, by_rule, suggest_rules
 from agentstream.policy.effects import Use
 from agentstream.policy.files import FileJudge, touch
-from agentstream.policy.paths import TooMany, absolute
+from agentstream.policy.paths import TooMany, absolute, is_within
 from agentstream.policy.permissions import Permissions
 from agentstream.policy.rules import (
     Rule,
@@ -139,9 +139,8 @@ class _FileCall:
     def grant(self) -> Decision:
         files, each = self._files, self._touch
         # A process's environment can be read under /proc, and holds its credentials.
-        anywhere = (
-            files.mode in ("plan", "auto") and not each.use.changes and not each.path.startswith(("/proc", "/dev"))
-        )
+        special = each.real in (None, "/") or any(is_within(each.path, folder) for folder in ("/proc", "/dev"))
+        anywhere = files.mode in ("plan", "auto") and not each.use.changes and not special
         if anywhere or any(allow.covers(self._tool) for allow in files.allow) or files.grants(each, self._tool):
             return ALLOWED
         return files.refusal(each)

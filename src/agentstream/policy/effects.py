@@ -51,7 +51,7 @@ class Effects(NamedTuple):
 
 
 def using(use: Use, words: Iterable[Word], reaches: Callable[[str], bool] | None = None) -> list[Access]:
-    return [Access(word, use, reaches) for word in words if word.text != "-"]
+    return [Access(word, use, reaches) for word in words]
 
 
 def mentions(words: list[Word]) -> list[Access]:

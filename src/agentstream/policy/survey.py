@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from agentstream.policy.effects import Access, Effects, Use, mentions, using
 from agentstream.policy.files import Touch, touch
-from agentstream.policy.git import inert_repository, read_git_call
+from agentstream.policy.git import read_git_call
 from agentstream.policy.paths import Budget, TooMany, normalise, resolve
 from agentstream.policy.programs import effects_of
+from agentstream.policy.repository import inert_repository
 from agentstream.policy.syntax import Command, Script
 from agentstream.policy.words import Word, paths_of
 from agentstream.policy.wrappers import program_name, without_harmless_prefix
@@ -110,7 +111,7 @@ class Survey:
             return None, False
         touches = self._touches(using(Use.LIST, [call.folder]), self._places)
         folders = {each.path for each in touches}
-        understood = words[0].text == "git" and call.folder.text != "-" and not self._wrote
+        understood = words[0].text == "git" and not self._wrote
         understood = understood and not any(word.glob and (word.glob[0] != word.text[0]) for word in words)
         for folder in folders:
             repository = inert_repository(folder)

@@ -175,7 +175,7 @@ class _Reader:
         if not command.words:
             return
         program = command.words[0]
-        if (program.glob and program.text != "[") or UNKNOWN in program.text.rpartition("/")[2]:
+        if (program.glob and program.text not in ("[", "[[")) or UNKNOWN in program.text.rpartition("/")[2]:
             self._script.hides_program = True
         if program.glob or program.text in _RESERVED:
             self._script.obstacle = self._script.obstacle or "a keyword or glob in place of a program"

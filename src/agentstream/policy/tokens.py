@@ -29,6 +29,9 @@ _SIMPLE_COMMANDS = {"command", "declaration_command", "unset_command", "variable
 _REDIRECTIONS = {"file_redirect", "heredoc_redirect", "herestring_redirect"}
 _SEQUENCES = {"program", "list", "pipeline", "redirected_statement", *_SIMPLE_COMMANDS, *_REDIRECTIONS}
 _OPERATOR = re.compile(rb"&&|\|\||;;&?|;&|\|&|&>>?|<<<|<<-?|<>|[<>]&-?|>>|>\||[;&|]|[<>](?!\()")
+# tree-sitter drops the dash of `python - <<END`.
+_LONE_DASH = re.compile(rb"[ \t]+-(?=[ \t])")
+_DOUBLE_BRACKET = re.compile(rb"\[\[[ \t\n]")
 _BACKQUOTED = re.compile(r"\\.|`((?:[^`\\]++|\\.)*+)`", re.DOTALL)
 _DELIMITER = re.compile(r"""([\w.-]+)|\\([\w.-]+)|'([\w. -]+)'|"([\w. -]+)\"""")
 
@@ -83,6 +86,15 @@ class Tokens:
         while stack:
             node, parent = stack.pop()
             kind = node.type
+            if parent == "test" or (
+                kind == "test_command" and not _DOUBLE_BRACKET.match(self._source, node.start_byte)
+            ):
+                # To bash, `[` is a command like any other, which ends at `||` or a line break.
+                if kind in _WORDS or not node.child_count:
+                    yield from self._leaf(node, "command")
+                else:
+                    stack += [(child, "test") for child in reversed(node.children)]
+                continue
             if kind in _WORDS or not node.child_count or kind == "heredoc_body" or self._is_expression(node):
                 yield from self._leaf(node, parent)
                 continue
@@ -120,11 +132,14 @@ class Tokens:
                 or self._source.startswith(b"\\\n", end) > self._source[end + 2 : end + 3].isspace()
             ):
                 raise Unreadable("it cannot be parsed")
-            yield Token("redirection" if parent in _REDIRECTIONS else "separator", text, joined)
+            yield Token("redirection" if "<" in text or ">" in text else "separator", text, joined)
         elif (parent in _SEQUENCES and not self._is_expression(node)) or kind == "brace_expression":
             self._after_word = True
             masked = yield from self._mask(node, start, end)
             yield Token("word", masked, joined)
+        elif kind == "test_command":
+            yield from self._scan(node, start, end)
+            yield Token("word", "[[")
         elif kind in ("for", "in", "select") or (parent in ("for_statement", "ERROR") and kind in _WORDS):
             # A loop's list is kept as a command of its own, since it may name files.
             yield Token("word", (yield from self._mask(node, start, end)), joined)
@@ -134,6 +149,9 @@ class Tokens:
             yield Token("separator", ";")
 
     def _gap(self, end: int) -> Iterator[Token]:
+        if dash := _LONE_DASH.match(self._source, self._position, end):
+            self._position = dash.end()
+            yield Token("word", "-")
         gap = self._source[self._position : end].replace(b"\\\n", b"..")
         if not self._heredoc or b"\n" not in gap:
             if self._source[self._position : end].replace(b"\\\n", b"").strip(b" \t\n"):
@@ -183,6 +201,8 @@ class Tokens:
                 stack += reversed(inner.children)
                 continue
             text = self._source[inner.start_byte : inner.end_byte].decode()
+            if inner.type == "simple_expansion" and not re.fullmatch(r"\s*\$(\w+|[@*#?$!-])", text):
+                raise Unreadable("it cannot be parsed")
             # Inside quotes, tree-sitter counts the blanks before an expansion as part of it.
             pieces += [self._source[start : inner.start_byte].decode(), text[: len(text) - len(text.lstrip())], UNKNOWN]
             start = inner.end_byte
@@ -213,5 +233,6 @@ class Tokens:
         for match in _BACKQUOTED.finditer(rest):
             if match[1]:
                 yield Token("script", re.sub(r"\\([$`\\])", r"\1", match[1]))
-        if re.search(r"`|\$\((?!\()", _BACKQUOTED.sub(" ", rest)):
+        missed = r"`|\$\((?!\()" + ("" if node.type in ("heredoc_body", "arithmetic_expansion") else r"|[<>]\(")
+        if re.search(missed, _BACKQUOTED.sub(" ", rest)):
             raise Unreadable("it has a substitution that cannot be parsed")

@@ -61,9 +61,9 @@ def launches(words: list[Word], stdin: str | None) -> Iterator[list[Word] | str]
     name, arguments = program_name(words[0]), words[1:]
     texts = [word.text for word in arguments]
     if name in _SHELLS:
-        yield from _shell_scripts(texts, stdin)
-    elif name in ("source", ".") and texts[:1] in (["/dev/stdin"], [UNKNOWN]):
-        yield stdin or UNKNOWN
+        yield from _shell_launches(arguments, stdin)
+    elif name in ("source", "."):
+        yield (stdin or UNKNOWN) if texts[:1] == ["/dev/stdin"] else arguments
     elif name == "eval":
         yield " ".join(texts[texts[:1] == ["--"] :])
     elif name == "trap":
@@ -90,9 +90,10 @@ def launches(words: list[Word], stdin: str | None) -> Iterator[list[Word] | str]
                 break
 
 
-def _shell_scripts(arguments: list[str], stdin: str | None) -> Iterator[str]:
+def _shell_launches(arguments: list[Word], stdin: str | None) -> Iterator[list[Word] | str]:
     flags, remaining = "", iter(arguments)
-    for text in remaining:
+    for word in remaining:
+        text = word.text
         if text in ("--version", "--help"):
             return
         if text in ("--rcfile", "--init-file") or re.fullmatch(r"[-+]\w*[oO]\w*", text):
@@ -102,6 +103,7 @@ def _shell_scripts(arguments: list[str], stdin: str | None) -> Iterator[str]:
                 yield text
                 return
             if "s" not in flags and text not in ("/dev/stdin", UNKNOWN):
+                yield [word, *remaining]
                 return
         elif not text.startswith("--"):
             flags += text

@@ -1,0 +1,116 @@
+"""Whether git can read a repository without running a program.
+
+Even `git status` runs what the repository's configuration names, and a folder from elsewhere may bring its own `.git`.
+The user's global configuration is trusted.
+"""
+
+import os
+import re
+from typing import NamedTuple
+
+MAX_INDEX_BYTES = 16 * 1024 * 1024
+MAX_REPOSITORIES = 32
+
+_HARMLESS_SECTIONS = (
+    "core|remote|branch|user|author|committer|submodule|extensions|lfs|pull|push|fetch|init|gc|maintenance|color|"
+    "commit|tag|rerere|rebase|merge|diff|status|log|alias|credential|http|url|gui|advice|index|pack|gpg|safe|feature"
+)
+_RUNS_PROGRAMS = re.compile(
+    rf"(?:^|\])[^\w\n\[#;]*+(?:\[(?!(?:{_HARMLESS_SECTIONS})[\]\s.])"
+    r"|(?:fsmonitor|external|textconv|\w*command|program|promisor|partialclone|showsignature|orderfile|objectformat)\b)|%G",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+class Repository(NamedTuple):
+    root: str
+    tracked: set[bytes]
+    """The paths in its index, those of submodules included."""
+
+    def tracks(self, path: str) -> bool:
+        names = os.fsencode(path).split(b"/")
+        return any(b"/".join(names[: count + 1]) in self.tracked for count in range(len(names)))
+
+
+def inert_repository(folder: str) -> Repository | None:
+    """The repository around a folder, or None if reading it might run a program. Outside any, its root is empty."""
+    while not os.path.lexists(os.path.join(folder, ".git")):
+        if os.path.lexists(os.path.join(folder, "HEAD")):
+            return None  # It may be a bare repository, which can be planted without writing to any `.git`.
+        if folder == "/":
+            return Repository("", set())
+        folder = os.path.dirname(folder)
+    try:
+        tracked, pending = _entries(folder)
+        for count, root in enumerate(pending):
+            if count == MAX_REPOSITORIES:
+                return None
+            pending += _entries(root)[1]
+    except (OSError, ValueError, IndexError):
+        return None
+    return Repository(folder, tracked)
+
+
+def _entries(root: str) -> tuple[set[bytes], list[str]]:
+    """The paths in the index, and the folders of the submodules, which `git status` enters."""
+    index = _bytes(os.path.join(_checked_git_folder(root), "index"), MAX_INDEX_BYTES)
+    if index and index[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
+        raise ValueError("a version that abbreviates paths")
+    paths, submodules, start = set(), [], 12
+    for _ in range(int.from_bytes(index[8:12])):
+        # An entry has its type at byte 26, flags and the path's length at 60, then the path, padded to 8 bytes.
+        flags = index[start + 60]
+        name = start + (64 if flags & 0x40 else 62)
+        end = index.index(0, name)
+        if end - name != (flags & 0xF) << 8 | index[start + 61]:
+            raise ValueError("a damaged index")
+        paths.add(index[name:end])
+        if index[start + 26] >> 4 == 0xE:
+            submodules.append(os.path.join(root, os.fsdecode(index[name:end])))
+        start += (end - start + 8) & ~7
+    return paths, [folder for folder in submodules if os.path.lexists(os.path.join(folder, ".git"))]
+
+
+def _checked_git_folder(root: str) -> str:
+    """Where git keeps the state of the work tree at `root`. Raises ValueError unless all that it says is harmless."""
+    private = os.path.join(root, ".git")
+    if not os.path.isdir(private):
+        private = os.path.join(root, _text(private).removeprefix("gitdir: ").rstrip("\r\n"))
+    common = os.path.join(private, _text(os.path.join(private, "commondir")).rstrip("\r\n"))
+    # Git passes over a `.git` that is no repository, and then uses one that has not been checked.
+    valid = all(os.path.isdir(os.path.join(common, name)) for name in ("objects", "refs"))
+    if not valid or not re.match(r"ref: refs/|[0-9a-f]{40}", _text(os.path.join(private, "HEAD"))):
+        raise ValueError
+    config = _text(os.path.join(common, "config")) + "\n" + _text(os.path.join(private, "config.worktree"))
+    if _RUNS_PROGRAMS.search(config):
+        raise ValueError
+    if any(
+        os.path.realpath(os.path.join(private, tree)) != os.path.realpath(root) for tree in _values("worktree", config)
+    ):
+        raise ValueError
+    hooks = [os.path.join(common, "hooks"), *(os.path.join(root, path) for path in _values("hookspath", config))]
+    if any(os.path.lexists(os.path.join(folder, "post-index-change")) for folder in hooks):
+        raise ValueError
+    if any(name.startswith("sharedindex.") for name in os.listdir(private)):
+        raise ValueError("a split index")
+    return private
+
+
+def _values(key: str, config: str) -> list[str]:
+    values = re.findall(rf"(?:^|\])\s*+{key}\s*=[ \t]*(.*)", config, re.IGNORECASE | re.MULTILINE)
+    if not all(re.fullmatch(r"[\w./@+-]+", value) for value in values):
+        raise ValueError
+    return values
+
+
+def _text(path: str) -> str:
+    return os.fsdecode(_bytes(path, 256 * 1024))
+
+
+def _bytes(path: str, limit: int) -> bytes:
+    if not os.path.lexists(path):
+        return b""
+    if not os.path.isfile(path) or os.path.getsize(path) > limit:
+        raise ValueError
+    with open(path, "rb") as file:
+        return file.read(limit)

@@ -1,0 +1,218 @@
+"""Bash under bubblewrap. Every server here is on loopback or in a temporary folder, and is started by the test."""
+
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import collect, on_both_loops, result_text, tool_results
+
+from agentstream import ConfigurationError
+from agentstream.testing import text, tool_use
+
+
+def bubblewrap_works():
+    trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    return shutil.which("bwrap") and subprocess.run(trial, capture_output=True).returncode == 0
+
+
+pytestmark = pytest.mark.skipif(not bubblewrap_works(), reason="bwrap is not installed, or may not make namespaces")
+
+
+@pytest.fixture
+def run(project, model):
+    """The results of some commands in one sandboxed session."""
+
+    async def run(*commands, sandbox=None, **options):
+        calls = [tool_use("Bash", command=each) if isinstance(each, str) else each for each in commands]
+        model.script(*calls, text("done"))
+        settings = {"enabled": True, **(sandbox or {})}
+        return tool_results(await collect("go", model.options(cwd=project.cwd, sandbox=settings, **options)))
+
+    return run
+
+
+@pytest.fixture
+def server():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.paths.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"x" * 1_000_000 + b"served")
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths = []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def python(code):
+    return shlex.join([os.path.realpath(sys.executable), "-c", code])
+
+
+def fetch(url):
+    return python(f"import urllib.request as r; print(r.urlopen({url!r}).read()[-6:].decode())")
+
+
+def failed(results):
+    return [bool(result.is_error) for result in results]
+
+
+async def test_commands_run_unasked_and_write_only_where_they_may(project, run):
+    (extra := project.root / "extra").mkdir()
+    results = await run(
+        "touch made; cd sub",
+        "pwd; echo kept > $TMPDIR/x; echo $TMPDIR > ../scratch",
+        "cat $TMPDIR/x",
+        python(f"open('{extra}/x', 'w')"),
+        python("open('../../outside/x', 'w')"),
+        python("open('dir-link/x', 'w')"),
+        "mount -o remount,rw /",
+        sandbox={"filesystem": {"allowWrite": [str(extra)]}},
+    )
+    assert failed(results) == [False] * 4 + [True] * 3
+    assert [result_text(result) for result in results[1:3]] == [str(project.cwd / "sub"), "kept"]
+    assert (project.cwd / "made").exists() and not (project.outside / "x").exists()
+
+
+async def test_denied_files_and_credentials_are_hidden(project, run):
+    project.write(project.home / ".ssh/key", "swordfish")
+    project.write("config/token", "swordfish")
+    project.write("deep/er/x.pem", "swordfish")
+    project.write("../outside/open/x", "visible")
+    sandbox = {
+        "filesystem": {"denyRead": ["../outside", "**/*.pem"], "allowRead": ["../outside/open"]},
+        "credentials": {
+            "files": [{"path": "config/token", "mode": "deny"}],
+            "envVars": [{"name": "TOKEN", "mode": "deny"}],
+        },
+    }
+    results = await run(
+        python("import os; os.rename('config', 'moved')"),
+        "grep -rs 'swordfish\\|private\\|visible' . ~ ../outside; cat /proc/*/environ; true",
+        sandbox=sandbox,
+        disallowed_tools=["Read(.env)"],
+        env={"TOKEN": "swordfish"},
+    )
+    assert failed(results) == [True, False]
+    output = result_text(results[1])
+    assert "visible" in output and "swordfish" not in output and "private" not in output
+
+
+async def test_frozen_paths_cannot_be_changed_made_or_moved(project, run):
+    project.write(".git/config")
+    attempts = [f"open({path!r}, 'w')" for path in (".git/config", ".claude/settings.json", "a.txt", "sub/b.py")]
+    attempts += ["os.makedirs('not/yet/x')", "os.rename('.git', 'x')", "os.rename('sub', 'x')", "os.remove('a.txt')"]
+    results = await run(
+        *(python(f"import os; {attempt}") for attempt in [*attempts, "open('.git/index', 'w')", "open('sub/c', 'w')"]),
+        sandbox={"filesystem": {"denyWrite": ["a.txt", "not/yet"]}},
+        disallowed_tools=["Edit(*.py)"],
+    )
+    assert failed(results) == [True] * 8 + [False] * 2
+    assert sorted(os.listdir(project.cwd)) == [".env", ".git", "a.txt", "sub"]
+
+
+async def test_a_planted_link_does_not_widen_a_grant(project, run):
+    sandbox = {"filesystem": {"allowWrite": ["build"]}}
+    results = await run("ln -s ../outside build", python("open('build/x', 'w')"), sandbox=sandbox)
+    assert failed(results) == [False, True]
+
+
+async def test_there_is_no_network_by_default(run, server):
+    assert failed(await run(fetch(f"http://127.0.0.1:{server.server_port}/"))) == [True]
+    assert not server.paths
+
+
+@on_both_loops
+async def test_only_allowed_hosts_are_reached(run, server):
+    port = server.server_port
+    tunnel = (
+        "import http.client as h; c = h.HTTPConnection('127.0.0.1', 3128); c.set_tunnel(%r, %d);"
+        "c.request('GET', '/tunnel'); print(len(c.getresponse().read()))"
+    )
+    results = await run(
+        fetch(f"http://127.0.0.1:{port}/plain?q"),
+        python(tunnel % ("127.0.0.1", port)),
+        python(tunnel % ("localhost", port)),
+        "env -u http_proxy -u HTTP_PROXY " + fetch(f"http://127.0.0.1:{port}/direct"),
+        "yes | head -1",
+        sandbox={"network": {"allowedDomains": [f"127.0.0.1:{port}"]}},
+    )
+    assert failed(results) == [False, False, True, True, False]
+    assert [result_text(results[index]) for index in (0, 1, 4)] == ["served", "1000006", "y"]
+    assert server.paths == ["/plain?q", "/tunnel"]
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"allowedDomains": ["*"]},
+        {"allowedDomains": ["localhost"], "deniedDomains": ["LOCALHOST."]},
+        {"allowedDomains": ["localhost"], "deniedDomains": ["127.0.0.1"]},
+    ],
+)
+async def test_denied_hosts_and_unnamed_private_addresses_are_refused(run, server, network):
+    command = "no_proxy= NO_PROXY= " + fetch(f"http://localhost:{server.server_port}/")
+    (result,) = await run(command, sandbox={"network": network})
+    assert "403" in result_text(result) and not server.paths
+
+
+async def test_a_proxy_of_the_callers_own_gets_every_request(run, server):
+    await run(fetch("http://service.invalid/a"), sandbox={"network": {"httpProxyPort": server.server_port}})
+    assert server.paths == ["http://service.invalid/a"]
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_unix_sockets_of_the_host_are_no_way_out(run, tmp_path, allowed):
+    with socket.socket(socket.AF_UNIX) as stream, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as datagrams:
+        stream.bind("stream")
+        stream.listen()
+        datagrams.bind("datagrams")
+        results = await run(
+            python("from socket import *; socket(AF_UNIX).connect('../stream')"),
+            python("from socket import *; socketpair(AF_UNIX, SOCK_DGRAM)[0].sendto(b'x', '../datagrams')"),
+            python("from socket import *; socketpair()"),
+            sandbox={"network": {"allowAllUnixSockets": allowed}},
+        )
+    assert failed(results) == [not allowed, not allowed, False]
+
+
+async def test_leaving_the_sandbox_needs_permission(project, run):
+    leave = tool_use("Bash", command="touch ../outside/left", dangerouslyDisableSandbox=True)
+    assert failed(await run(leave, "touch ../outside/a", sandbox={"excludedCommands": ["touch"]})) == [True, True]
+    await run(leave, sandbox={"allowUnsandboxedCommands": False}, allowed_tools=["Bash"])
+    assert os.listdir(project.outside) == ["notes.txt"]
+    commands = ["touch ../outside/excluded", "touch ../outside/mixed; ls"]
+    await run(leave, *commands, sandbox={"excludedCommands": ["touch"]}, allowed_tools=["Bash"])
+    assert sorted(os.listdir(project.outside)) == ["excluded", "left", "notes.txt"]
+
+
+async def test_without_auto_allow_the_rules_decide(run):
+    assert failed(await run("ls", "touch x", sandbox={"autoAllowBashIfSandboxed": False})) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "named"),
+    [
+        ({"network": {"allowUnixSockets": ["agent.sock"]}}, "allowUnixSockets"),
+        ({"network": {"tlsTerminate": {}}}, "tlsTerminate"),
+        ({"network": {"allowedDomains": ["https://example.com"]}}, "not a host"),
+        ({"network": {"httpProxyPort": 1, "deniedDomains": ["example.com"]}}, "httpProxyPort"),
+        ({"credentials": {"envVars": [{"name": "A", "mode": "mask"}]}}, "masked"),
+        ({"filesystem": {"allowWrite": ["*.log"]}}, "pattern"),
+    ],
+)
+async def test_what_cannot_be_enforced_is_an_error(run, model, sandbox, named):
+    with pytest.raises(ConfigurationError, match=named):
+        await run("true", sandbox=sandbox)
+    assert not model.requests
