@@ -8,15 +8,12 @@ from functools import partial
 import anyio
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 from support import eventually, on_both_loops, result_text, system_data, tool_results, turn
 
 from agentstream import ClaudeSDKClient
 from agentstream.testing import text, tool_use
-
-# The package's servers leave some of their own streams to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning")
 
 
 @pytest.fixture
@@ -54,15 +51,16 @@ async def test_calls(model, run, reach, transport):
     assert "Always measure twice." in json.dumps(model.requests[0])
 
 
-@pytest.mark.parametrize("transport", ["object", "sse"])
+@pytest.mark.parametrize("transport", ["object", "http", "sse"])
 async def test_a_tool_that_is_added_later_can_be_called(model, reach, transport):
-    model.script(tool_use("mcp__s__grow"), text("one"), tool_use("mcp__s__grown"), text("two"))
-
     async with ClaudeSDKClient(model.options(mcp_servers={"s": reach(transport)}, allowed_tools=["mcp__s"])) as client:
-        await turn(client, "grow")
+        for _ in range(20):  # Over HTTP the notice comes on a stream of its own, so it may be late.
+            model.script(tool_use("mcp__s__grow"), text("grew"))
+            if "mcp__s__grown" in system_data("init", await turn(client, "grow"))[0]["tools"]:
+                break
+        model.script(tool_use("mcp__s__grown"), text("done"))
         messages = await turn(client, "use it")
 
-    assert "mcp__s__grown" in system_data("init", messages)[0]["tools"]
     assert result_text(tool_results(messages)[0]) == "fresh"
 
 
@@ -106,16 +104,18 @@ async def test_a_child_gets_its_variables_but_not_the_api_key(run, real_stdio, t
     assert [result_text(result) for result in results] == ["a", "b", str(tmp_path.resolve()), "unset"]
 
 
-def small_http_server(seen, on_call):
+def small_http_server(seen, on_call, on_get=None):
     async def endpoint(request):
         message = await request.json() if request.method == "POST" else {}
         seen.append((message.get("method", request.method), request.headers))
+        if request.method == "GET" and on_get:
+            return on_get(request)
         if "id" not in message:
             return Response(status_code=202 if message else 405)
         result = {
             "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}},
             "tools/list": {"tools": [{"name": "act", "inputSchema": {"type": "object"}}]},
-        }.get(message["method"]) or on_call()
+        }.get(message["method"]) or on_call(message)
         if isinstance(result, Response):
             return result
         session = str(sum(method == "initialize" for method, _ in seen))
@@ -129,7 +129,7 @@ def small_http_server(seen, on_call):
 async def test_an_expired_session_is_begun_again_and_ended_at_last(run, serve):
     seen = []
     answers = [Response(status_code=404), {"content": [{"type": "text", "text": "cut \ud83d \\ud83d 😀"}]}]
-    url = serve(small_http_server(seen, lambda: answers.pop(0)))
+    url = serve(small_http_server(seen, lambda _: answers.pop(0)))
 
     (result,) = await run({"s": {"type": "http", "url": url, "headers": {"X-Team": "blue"}}}, tool_use("mcp__s__act"))
 
@@ -143,7 +143,7 @@ async def test_an_expired_session_is_begun_again_and_ended_at_last(run, serve):
 async def test_a_failed_or_oversized_http_answer_costs_one_call(run, serve):
     huge = Response(b" " * 34_000_000, media_type="application/json")
     answers = [Response(status_code=503), huge, {"content": [{"type": "text", "text": "fine"}]}]
-    url = serve(small_http_server([], lambda: answers.pop(0)))
+    url = serve(small_http_server([], lambda _: answers.pop(0)))
 
     results = await run({"s": {"type": "http", "url": url}}, *[tool_use("mcp__s__act")] * 3)
 
@@ -175,3 +175,53 @@ async def test_servers_that_refuse_are_reported_without_their_secrets(model, ser
     assert "500" in statuses[1]["error"]
     assert "hush" not in repr(messages)
     assert capfd.readouterr().err == ""
+
+
+async def test_a_stream_that_ends_early_is_taken_up_again(run, serve):
+    seen = []
+
+    def events(body):
+        return Response(body, media_type="text/event-stream")
+
+    def resume(request):
+        if "last-event-id" not in request.headers:
+            return Response(status_code=405)
+        result = {"content": [{"type": "text", "text": "late"}]}
+        answer = {"jsonrpc": "2.0", "id": int(request.headers["last-event-id"]), "result": result}
+        return events(f"data: {json.dumps(answer)}\n\n")
+
+    url = serve(small_http_server(seen, lambda call: events(f"id: {call['id']}\nretry: 10\ndata:\n\n"), resume))
+
+    (result,) = await run({"s": {"type": "http", "url": url}}, tool_use("mcp__s__act"))
+
+    assert result_text(result) == "late"
+    assert [method for method, _ in seen].count("tools/call") == 1
+
+
+async def test_a_redirect_is_followed_only_within_the_origin(run, serve, reach):
+    seen = []
+    elsewhere = serve(small_http_server(seen, None))
+    away = serve(lambda: Starlette(routes=[Route("/", RedirectResponse(elsewhere), methods=["POST"])]))
+    servers = {"away": {"type": "http", "url": away}, "s": {"type": "http", "url": reach("http")["url"] + "/"}}
+
+    (result,) = await run(servers, tool_use("mcp__s__repeat", word="a", times=2))
+
+    assert (result_text(result), seen) == ("aa", [])
+    assert "another origin" in str(system_data("informational", run.messages))
+
+
+async def test_a_server_that_refuses_the_handshake_is_asked_without_one(run, serve, build_server):
+    def make_app():
+        app = build_server().streamable_http_app()
+
+        async def stateless_only(scope, receive, send):
+            refused = scope["type"] == "http" and b"mcp-method" not in dict(scope["headers"])
+            error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32022, "message": "Unsupported"}}
+            await (JSONResponse(error, 400) if refused else app)(scope, receive, send)
+
+        return stateless_only
+
+    servers = {"s": {"type": "http", "url": serve(make_app) + "/mcp"}}
+    (result,) = await run(servers, tool_use("mcp__s__repeat", word="a", times=2))
+
+    assert result_text(result) == "aa"

@@ -3,8 +3,13 @@
 import base64
 import gzip
 import io
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
+from contextlib import suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pypdf
@@ -91,6 +96,30 @@ async def test_html_becomes_markdown_with_one_look_up_and_no_extra_request(model
 
     assert result_text(result) == f"# Guide\n\n## Set up\n\nCall `do_it`, see [the FAQ]({site.url('/faq')}).![logo]()"
     assert (site.seen, site.look_ups, len(model.requests)) == (["docs.test/docs/a"], ["docs.test"], 2)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+async def test_the_certificate_must_be_for_the_name_and_not_the_address(fetch, site, monkeypatch):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=docs.test"
+    subprocess.run([*command.split(), "-addext", "subjectAltName=DNS:docs.test"], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("cert.pem", "key.pem")
+    plain = site.finish_request
+
+    def secure(connection, address):
+        with suppress(OSError), context.wrap_socket(connection, server_side=True) as wrapped:
+            plain(wrapped, address)
+
+    site.finish_request = secure
+    site.pages["/"] = 200, {"content-length": "4"}, b"home"
+    trusting = cache(lambda: ssl.create_default_context(cafile="cert.pem"))
+    monkeypatch.setattr("agentstream.tools.web_transport._load", trusting)
+    urls = [site.url(host=host).replace("http", "https") for host in ("docs.test", "other.test")]
+
+    right, wrong = await fetch(*urls, allowed_tools=[*NAMED, "WebFetch(domain:other.test)"])
+
+    assert result_text(right) == "home"
+    assert "mismatch" in result_text(wrong)
 
 
 async def test_kinds_of_text(fetch, site):

@@ -3,7 +3,7 @@
 from itertools import count
 from typing import Any
 
-from agentstream.mcp.rpc import HANDSHAKE_VERSIONS, STATELESS_VERSION, VERSION_KEY, Link, ServerError
+from agentstream.mcp.rpc import HANDSHAKE_VERSIONS, INITIALIZED, STATELESS_VERSION, VERSION_KEY, Link, ServerError
 from agentstream.version import __version__
 from agentstream.wire.json import Json
 
@@ -48,7 +48,7 @@ class Client:
             if (version := greeting.get("protocolVersion")) not in (*HANDSHAKE_VERSIONS, "2024-10-07"):
                 raise ServerError(f"The server speaks the protocol version {version!r:.40}, which is not supported")
             self.info = greeting.get("serverInfo")
-            await self.link.notify({"jsonrpc": "2.0", "method": "notifications/initialized"})
+            await self.link.notify({"jsonrpc": "2.0", "method": INITIALIZED})
         self.instructions = greeting.get("instructions")
         self._has_tools = "tools" in (greeting.get("capabilities") or ())
 

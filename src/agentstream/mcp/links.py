@@ -10,7 +10,7 @@ from agentstream.runtime.children import Children
 from agentstream.wire.host import Host
 from agentstream.wire.json import Json
 
-_PACKAGE = "agentstream.mcp.package"
+_OVER_HTTP = {"http": ("streamable", "StreamableChannel"), "sse": ("sse", "SseChannel")}
 
 
 def transport_of(server: Json) -> str:
@@ -28,14 +28,15 @@ async def open_link(name: str, server: Json, config: Config, host: Host, childre
             return StdioChannel(children, [server["command"], *server.get("args", ())], config.cwd, env)
         case "http" | "sse":
             route = Endpoint(config.env, "Its url", server["url"]).route
-            link: Link = (await imported(_PACKAGE)).HttpChannel(kind, server["url"], server.get("headers", {}), route)
+            module, class_name = _OVER_HTTP[kind]
+            channel = getattr(await imported(f"agentstream.mcp.{module}"), class_name)
+            link: Link = channel(server["url"], server.get("headers", {}), route)
             return link
     raise ServerError(f"Its type is {kind!r}, not 'stdio', 'http', 'sse' or 'sdk'")
 
 
 async def open_object(instance: Any) -> Link:
-    """Run a caller's own server object, low-level or high-level."""
     if not hasattr(instance, "run"):
         raise ServerError(f"Its instance is a {type(instance).__name__}, not a server of the mcp package")
-    link: Link = (await imported(_PACKAGE)).serve_object(instance)
+    link: Link = (await imported("agentstream.mcp.package")).ObjectChannel(instance)
     return link

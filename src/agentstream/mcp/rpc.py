@@ -8,15 +8,18 @@ import anyio
 
 from agentstream.runtime.tasks import Signal, Task
 from agentstream.wire.host import Host
-from agentstream.wire.json import Json
+from agentstream.wire.json import Json, decode
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSION = "2026-07-28"
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 RESULT_LIMIT_KEY = "anthropic/maxResultSizeChars"
 CANCELLED = "notifications/cancelled"
+INITIALIZED = "notifications/initialized"
 METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR = -32601, -32602, -32603
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
+GOODBYE_SECONDS = 2.0
+"""For ending an HTTP session, or for the lifespan of a server object to finish."""
 
 
 class ServerError(Exception):
@@ -111,6 +114,8 @@ class Channel(Link):
         self._outcomes: dict[str | int, Json | ServerError] = {}
         self._outgoing: deque[Json] = deque()
         self._queued = Signal()
+        self._open = anyio.CancelScope()
+        """Around the conversation in `_carry`. A failure or `close` cancels only this, so that a goodbye can follow."""
         self._task = Task(self._run)
 
     @abstractmethod
@@ -152,7 +157,6 @@ class Channel(Link):
 
     def close(self) -> None:
         self._fail(ServerError("The connection was closed"))
-        self._task.cancel()
 
     async def wait_closed(self) -> None:
         await self._task.wait()
@@ -166,6 +170,16 @@ class Channel(Link):
             await self._queued.wait()
         return self._outgoing.popleft()
 
+    def _receive_text(self, text: str) -> None:
+        """Take a message or a batch of them, and skip anything else."""
+        try:
+            parsed = decode(text)
+        except ValueError:
+            return
+        for message in parsed if isinstance(parsed, list) else [parsed]:
+            if isinstance(message, dict):
+                self._receive(message)
+
     def _receive(self, message: Json) -> None:
         method = message.get("method")
         if method is None:
@@ -176,6 +190,9 @@ class Channel(Link):
         elif method == "notifications/tools/list_changed":
             self.tools_changed = True
 
+    def _awaits(self, key: str | int) -> bool:
+        return key in self._waiting and key not in self._outcomes
+
     def _settle(self, key: Any, outcome: Json | ServerError) -> None:
         if isinstance(key, str | int) and key in self._waiting:
             self._outcomes.setdefault(key, outcome)
@@ -185,3 +202,4 @@ class Channel(Link):
         self.failure = self.failure or error
         for key in self._waiting:
             self._settle(key, ServerError(str(self.failure)))
+        self._open.cancel()

@@ -10,7 +10,7 @@ import anyio
 
 from agentstream.mcp.rpc import MAX_MESSAGE_BYTES, Channel, ServerError
 from agentstream.runtime.children import Children
-from agentstream.wire.json import decode, encode
+from agentstream.wire.json import encode
 
 _STDERR_KEPT = 1000
 _LAST_WORDS = 0.2
@@ -24,8 +24,6 @@ class StdioChannel(Channel):
         except OSError as error:
             raise ServerError(f"Cannot start {argv[0]!r}: {error.strerror}") from None
         self._stderr = b""
-        self._unasked = 0
-        """Bytes read since the last answer."""
         self._status: int | None = None
         super().__init__()
 
@@ -35,19 +33,23 @@ class StdioChannel(Channel):
 
     async def _carry(self) -> None:
         try:
-            async with anyio.create_task_group() as writing:
-                writing.start_soon(self._write)
-                async with anyio.create_task_group() as reading:
-                    reading.start_soon(self._read_stderr)
-                    reading.start_soon(self._watch, reading.cancel_scope)
-                    await self._read()
-                    reading.cancel_scope.deadline = anyio.current_time() + _LAST_WORDS
-                writing.cancel_scope.cancel()
+            with self._open:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._write)
+                    await self._listen()
+                    group.cancel_scope.cancel()
         finally:
             self._child.kill()
         ending = "closed its output" if self._status is None else f"exited with status {self._status}"
         said = self._stderr.decode(errors="replace").strip()
         raise ServerError(f"The server {ending}: {said}" if said else f"The server {ending}")
+
+    async def _listen(self) -> None:
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._read_stderr)
+            group.start_soon(self._watch, group.cancel_scope)
+            await self._read()
+            group.cancel_scope.deadline = anyio.current_time() + _LAST_WORDS
 
     async def _watch(self, reading: anyio.CancelScope) -> None:
         self._status = await self._child.wait()
@@ -64,24 +66,16 @@ class StdioChannel(Channel):
 
     async def _read(self) -> None:
         unfinished = bytearray()
+        unasked = 0  # Bytes since the last answer.
         while data := await self._child.read():
-            self._unasked += len(data)
-            if self._unasked > MAX_MESSAGE_BYTES:
+            unasked += len(data)
+            if unasked > MAX_MESSAGE_BYTES:
                 raise ServerError(f"The server wrote more than {MAX_MESSAGE_BYTES >> 20} MiB without giving an answer")
             unfinished += data
             if b"\n" in data:
                 *lines, unfinished = unfinished.split(b"\n")
                 for line in lines:
                     if b'"jsonrpc"' in line:  # Many servers also print banners and logs here.
-                        self._read_line(line)
-
-    def _read_line(self, line: bytearray) -> None:
-        try:
-            parsed = decode(line.decode("utf-8-sig", "replace"))
-        except ValueError:
-            return
-        for message in parsed if isinstance(parsed, list) else [parsed]:
-            if isinstance(message, dict):
-                self._receive(message)
-        if self._outcomes:
-            self._unasked = 0
+                        self._receive_text(line.decode("utf-8-sig", "replace"))
+                if self._outcomes:
+                    unasked = 0

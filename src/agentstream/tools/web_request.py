@@ -1,16 +1,19 @@
 """Downloading one page, under the session's rules. Imported on first use, with httpx2."""
 
+import gzip
+import io
 import socket
-from contextlib import aclosing
+import zlib
 from typing import NamedTuple
 
 import anyio
 import httpx2
 
 from agentstream.policy.decide import Verdict, decide
+from agentstream.runtime.offload import BIG, offload
 from agentstream.tools.base import ToolError
 from agentstream.tools.web_address import is_public
-from agentstream.tools.web_tls import system_tls
+from agentstream.tools.web_transport import read_body, system_tls
 from agentstream.tools.workspace import Workspace
 from agentstream.version import __version__
 
@@ -19,7 +22,7 @@ _MAX_REDIRECTS = 10
 _HEADERS = {
     "user-agent": f"agentstream/{__version__}",
     "accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
-    "accept-encoding": "gzip, deflate",
+    "accept-encoding": "gzip",
 }
 
 
@@ -59,7 +62,7 @@ async def download(address: str, workspace: Workspace) -> Download:
                 status, reason = response.status_code, response.reason_phrase
                 return Download(tuple(visited), status, reason, media_type, response.charset_encoding, body)
             url = url.join(response.headers["location"])
-    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, EOFError, zlib.error) as error:
         raise ToolError(f"Cannot fetch {address!r:.200}: {str(error) or type(error).__name__}") from None
     raise ToolError(f"The page redirects more than {_MAX_REDIRECTS} times.")
 
@@ -96,10 +99,13 @@ async def _get(url: httpx2.URL, addresses: list[str]) -> tuple[httpx2.Response, 
 
 
 async def _read(response: httpx2.Response) -> bytes:
-    body = bytearray()
-    async with aclosing(response.aiter_bytes()) as pieces:
-        async for piece in pieces:  # Decompressed, a megabyte at most at a time.
-            body += piece
-            if len(body) > MAX_BYTES:
-                raise ToolError(f"The page is larger than {MAX_BYTES >> 20} MiB.")
-    return bytes(body)
+    body = await read_body(response, MAX_BYTES)
+    if body and response.headers.get("content-encoding", "").strip().lower() in ("gzip", "x-gzip"):
+        body = await offload(BIG, _unpack, body)
+    if body is None or len(body) > MAX_BYTES:
+        raise ToolError(f"The page is larger than {MAX_BYTES >> 20} MiB.")
+    return body
+
+
+def _unpack(body: bytes) -> bytes:
+    return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BYTES + 1)
