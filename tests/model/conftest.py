@@ -40,6 +40,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def do_CONNECT(self):
+        self.server.seen.append(Seen(self.path, dict(self.headers), b""))
+        self.send_error(407)
+
     def handle(self):
         with suppress(OSError):
             super().handle()

@@ -5,6 +5,7 @@ import ipaddress
 import ssl
 import subprocess
 import sys
+import threading
 
 import anyio
 import httpx2
@@ -19,7 +20,7 @@ from agentstream.testing import Hold, raw, reply, stall, text, tool_use
 from agentstream.testing.events import events_of
 
 PROGRAM = """
-import asyncio, gc, resource, sys
+import asyncio, gc, os, resource, sys
 import anyio
 from agentstream import ClaudeAgentOptions, StreamEvent, query
 
@@ -133,6 +134,16 @@ async def test_the_proxy_is_the_sessions_own(model, site):
     assert (await collect("go", model.options()))[-1].result == "direct"
 
 
+@on_both_loops
+async def test_a_proxy_that_refuses_a_tunnel_never_sees_the_key(model, site):
+    proxy = site()
+    env = {"HTTPS_PROXY": proxy.url.replace("://", "://me:hunter2@"), "CLAUDE_CODE_MAX_RETRIES": "1"}
+    env["ANTHROPIC_BASE_URL"] = model.url.replace("http", "https")
+    result = (await collect("go", model.options(env=env)))[-1].result
+    assert "407" in result and proxy.url in result and "hunter2" not in result
+    assert len(proxy.seen) == 1 and "scripted-key" not in str(proxy.seen)
+
+
 async def test_the_scripted_model_is_reached_despite_the_developers_proxy(model, site, monkeypatch):
     monkeypatch.setenv("http_proxy", site().url)
     model.script(text("direct"))
@@ -179,6 +190,32 @@ for backend in "asyncio", "trio":
     run_program(code, model.env, monkeypatch)
     assert len(model.requests) == 4
     run_program(code, {"ANTHROPIC_BASE_URL": site(tls=tls[0]).url, "SSL_CERT_FILE": tls[1]}, monkeypatch)
+
+
+def test_giving_up_on_a_tls_server_is_silent(model, site, tls, tmp_path, monkeypatch):
+    over = threading.Event()
+
+    def keep_waiting(seen):
+        (tmp_path / "asked").touch()
+        over.wait(20)
+
+    server = site(keep_waiting, tls[0])
+    code = """
+async def give_up():
+    async with anyio.create_task_group() as group:
+        group.start_soon(run)
+        while not os.path.exists("asked"):
+            await anyio.sleep(0.01)
+        os.remove("asked")
+        group.cancel_scope.cancel()
+
+for backend in "asyncio", "trio":
+    anyio.run(give_up, backend=backend)
+    gc.collect()
+"""
+    run_program(code, {**model.env, "ANTHROPIC_BASE_URL": server.url, "SSL_CERT_FILE": tls[1]}, monkeypatch)
+    over.set()
+    assert len(server.seen) == 2
 
 
 def test_a_loop_that_is_closed_by_hand_logs_nothing(model, monkeypatch):

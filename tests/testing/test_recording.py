@@ -126,7 +126,8 @@ async def test_the_file_has_each_message_once_and_no_passing_trouble(upstream, r
 async def test_a_failed_recording_leaves_the_old_one(upstream, run, tmp_path):
     (tmp_path / "run.json").write_text("old")
     upstream.script(tool_use("Bash", command="true"), http_error(401))
-    assert (await run(Recorder))[1][-1].api_error_status == 401
+    with pytest.raises(RuntimeError, match=r"not written.*authentication_error"):
+        await run(Recorder)
     assert (tmp_path / "run.json").read_text() == "old"
     with pytest.raises(ValueError, match="not a recording"):
         await run(Replay)

@@ -92,7 +92,7 @@ class ModelClient:
                 fault = Fault("The model's reply did not match its schema.", request_id=reply.request_id)
                 fault.transient = schema_failures <= SCHEMA_RETRIES
 
-            if fault.status in (401, 403) and not renewed and self._credential.renew(post):
+            if fault.status in (401, self._credential.expired_status) and not renewed and self._credential.renew(post):
                 renewed = True
                 continue
             if fault.status and (remedy := self._composer.remedy(fault, request, spec)) and remedy not in remedies:

@@ -43,6 +43,8 @@ async def _in_thread(work: Callable[[], T], cloud: str, extra: str) -> T:
 class AwsSignature(Expiring):
     """Signature Version 4, with the keys in the session's environment or else from botocore's usual search."""
 
+    expired_status = 403
+
     def __init__(self, env: Mapping[str, str], service: str, region: str) -> None:
         super().__init__()
         self._env, self._service, self._region = env, service, region

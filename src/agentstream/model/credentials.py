@@ -51,6 +51,7 @@ class Credential:
     source: str | None = None
     """Where it comes from, for people to read."""
     betas: tuple[str, ...] = ()
+    expired_status = 401
 
     async def authorize(self, post: Post, transport: Transport) -> None:
         """Add to the request's headers. Raises Fault."""

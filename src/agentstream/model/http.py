@@ -21,6 +21,7 @@ CONNECT_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 30.0
 # After the last event a server has this long to end the response, or its connection is not used again.
 LINGER_SECONDS = 0.25
+_LOGIN = r"(?<=://)[^/]*@"
 
 
 class Route(NamedTuple):
@@ -114,20 +115,20 @@ async def tls_context(certificates: str) -> ssl.SSLContext:
 
 def shown(url: str) -> str:
     """A URL without its password or query."""
-    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0]
+    return re.sub(_LOGIN, "", url).partition("?")[0]
 
 
 def network_fault(post: Post, error: Exception, silent: bool) -> Fault:
     where = shown(post.url) + (f" through the proxy {shown(post.route.proxy)}" if post.route.proxy else "")
     if silent:
         return Fault(f"Timed out: nothing came from {where} for {post.idle_seconds:g} s.")
-    reason = str(error) or type(error).__name__
-    if post.route.proxy:
-        reason = reason.replace(post.route.proxy, shown(post.route.proxy))
+    reason = re.sub(_LOGIN, "", str(error)) or type(error).__name__
     cause: BaseException | None = error
     while cause and not isinstance(cause, ssl.SSLCertVerificationError):
         cause = cause.__cause__ or cause.__context__
     if cause:
         advice = "To trust another authority, name its certificate file in SSL_CERT_FILE."
         return Fault(f"The certificate of {where} is not trusted: {cause}. {advice}", transient=False)
-    return Fault(f"The connection to {where} failed: {reason}")
+    # Both libraries report a refused tunnel by its status.
+    refused_by_proxy = post.route.proxy and reason.startswith(("403", "407"))
+    return Fault(f"The connection to {where} failed: {reason}", transient=not refused_by_proxy)

@@ -57,13 +57,15 @@ class Recorder(_Recording):
         self._env = dict(os.environ)
         self._provider = provider_for(self._env)
         self._exchanges: list[Json] = []
-        self._complete = True
+        self._unanswered: dict[bytes, str] = {}
         return super().__enter__()
 
     def __exit__(self, kind: object = None, *rest: object) -> None:
         super().__exit__(kind, *rest)
         # A run that failed must not replace a good recording.
-        if kind is None and self._exchanges and self._complete:
+        if kind is None and self._unanswered:
+            raise RuntimeError(f"{self.path} was not written. A request failed: {self._unanswered.popitem()[1]}")
+        if kind is None and self._exchanges:
             text = json.dumps({"exchanges": _folded(self._exchanges)}, indent=1, ensure_ascii=False)
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             replace_file(self.path, f"{text}\n".encode())
@@ -89,10 +91,11 @@ class Recorder(_Recording):
         except Fault as fault:
             status, message = fault.status or (502 if fault.transient else 401), redacted(fault.message, post)
             if status not in _LASTING:
-                self._complete = self._complete and fault.transient
+                self._unanswered[encode(request)] = message
                 wait = {} if fault.stated_wait is None else {"retry-after": str(fault.stated_wait)}
                 return http_error(status, message, headers={"x-should-retry": str(fault.transient).lower(), **wait})
             outcome = {"status": status, "message": message}
+        self._unanswered.pop(encode(request), None)
         exchange = self._masks.hide({"request": request, "reply": outcome})
         self._exchanges.append(map_strings(exchange, lambda text: redacted(text, post)))
         return _as_step(outcome)
