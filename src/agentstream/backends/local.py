@@ -4,7 +4,8 @@ from agentstream.config.load import load_config
 from agentstream.engine.driver import Driver
 from agentstream.engine.main_agent import MainAgent
 from agentstream.engine.session import Session
-from agentstream.errors import CLIConnectionError
+from agentstream.engine.turn import Turn, failed
+from agentstream.errors import CLIConnectionError, ResultError, SessionError
 from agentstream.runtime.outbox import Outbox
 from agentstream.runtime.tasks import Task
 from agentstream.types import ClaudeAgentOptions
@@ -26,7 +27,16 @@ class LocalBackend:
 
     async def start(self) -> None:
         self._session = session = Session(await load_config(self._options), self._host, self.outbox)
-        self._driver = Driver(await MainAgent.open(session))
+        try:
+            self._driver = Driver(await MainAgent.open(session))
+        except SessionError as error:
+            from agentstream.sessions.recall import UnknownSessionError
+
+            if not isinstance(error, UnknownSessionError):
+                raise
+            # Programs for the official SDK catch this as a ResultError, and then start a new session.
+            result = Turn().result(failed("unknown_session", str(error)))
+            raise ResultError(str(error), result | {"session_id": self._options.resume}, exit_code=1) from None
         if self.outbox.closed:
             session.close()
             raise CLIConnectionError("The run was closed while it was starting.")

@@ -120,11 +120,12 @@ async def _ask(
     if agent.mode == "dontAsk":
         raise Refused(f"{decision.reason} In dontAsk mode, what needs approval is refused.")
     if decision.unchecked and agent.mode == "auto" and not session.options.ask_when_auto_mode_cannot_check:
+        session.unchecked.add(tool_name)
         raise Refused(f"{decision.reason} Auto mode has no way to check this call, so it is refused.")
 
     details = {
-        "description": tool_input.get("description") if tool_name == "Bash" else None,
-        "blocked_path": decision.blocked_path,
+        "description": _describe(tool_input, session.config.cwd),
+        "blocked_path": decision.blocked_path if tool_name == "Bash" else None,
         "decision_reason": hook_reason or decision.reason,
         "agent_id": agent.id,
         "auto_mode_unchecked": decision.unchecked,
@@ -147,9 +148,20 @@ async def _ask(
         try:
             if response := await _first_answer(agent, request, answerers):
                 return response
+        except anyio.get_cancelled_exc_class():
+            session.denials.append({"tool_name": tool_name, "tool_use_id": tool_use_id, "tool_input": tool_input})
+            raise
         finally:
             session.set_state("running")
     raise Refused(f"{hook_reason or decision.reason} Nobody is there to approve it, so it is refused.")
+
+
+def _describe(tool_input: Json, cwd: str) -> str | None:
+    """A few words on a call, for whoever has to approve it."""
+    for key in "description", "command", "file_path", "notebook_path", "url", "query":
+        if isinstance(value := tool_input.get(key), str):
+            return value.removeprefix(f"{cwd}/")
+    return None
 
 
 async def _first_answer(

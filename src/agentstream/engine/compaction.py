@@ -63,7 +63,10 @@ async def compact(agent: Agent, trigger: str, instructions: str | None, keep_fro
         session.announce("status", status="compacting")
     messages = conversation.history.decoded()
     kept = [] if keep_from is None else messages[keep_from:]
-    summary = await _summarise(agent, messages[:keep_from], instructions)
+    # A reply that is still waiting on its calls is left out of the summary, along with their results.
+    is_open = bool(kept) and any(block["type"] == "tool_use" for block in kept[0]["content"])
+    summarised = messages if keep_from is None else messages[: keep_from if is_open else keep_from + 1]
+    summary = await _summarise(agent, summarised, instructions)
 
     before = conversation.tokens
     conversation.restart({"trigger": trigger, "preTokens": before})

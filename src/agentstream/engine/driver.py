@@ -5,9 +5,10 @@ import math
 import anyio
 
 from agentstream.engine.intake import take_prompts
-from agentstream.engine.main_agent import MainAgent, is_blank
+from agentstream.engine.main_agent import MainAgent
 from agentstream.engine.tasks import AGENT_TASK, NOTIFICATION
 from agentstream.wire.json import Json
+from agentstream.wire.prompts import is_blank
 
 DEFAULT_BACKGROUND_WAIT_MS = 600_000
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import islice
 
 from agentstream.config.resolved import Config, Prompt
 from agentstream.engine.agent import Agent
@@ -10,12 +11,13 @@ from agentstream.engine.services import AgentServices
 from agentstream.policy.decide import Verdict
 from agentstream.tools.base import ToolError
 from agentstream.tools.read import READ
-from agentstream.tools.skill import with_folder
 from agentstream.tools.workspace import Call
 from agentstream.wire.ids import new_id
-from agentstream.wire.json import Json, as_blocks, text_block, text_of
+from agentstream.wire.json import Json, as_blocks, clean, text_block, text_of
+from agentstream.wire.prompts import is_blank
 
 MAX_MENTIONS = 20
+MAX_LISTED = 500
 LOCAL_COMMANDS = {
     "clear": "Start a new session with an empty conversation",
     "compact": "Replace the conversation with a summary, optionally saying what to keep",
@@ -23,6 +25,7 @@ LOCAL_COMMANDS = {
 }
 
 _COMMAND = re.compile(r"/(\S+)\s*")
+_LINES = re.compile(r"#L(\d{1,9})(?:-L?(\d{1,9}))?$")
 _MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]{1,4096})"|(\S{1,4096}))')
 
 
@@ -53,7 +56,7 @@ def take_prompts(agent: Agent) -> list[Json]:
 
 async def take_inbox(agent: Agent) -> None:
     """Let what arrived during the last step join the turn."""
-    while agent.inbox and not command_in(agent, agent.inbox[0]):
+    while agent.inbox and agent.turn.takes_prompts and not command_in(agent, agent.inbox[0]):
         if (objection := await admit(agent, agent.inbox.pop(0))) is not None:
             agent.session.warn(objection)
 
@@ -83,7 +86,7 @@ async def admit(agent: Agent, frame: Json) -> str | None:
             session.transcript.note({"type": "custom-title", "customTitle": str(title), "sessionId": session.id})
 
     additions = [] if _is_verbatim(agent, frame) else await _expansions(agent, frame)
-    agent.conversation.add_user(content, uuid, **origin)
+    agent.conversation.add_user("(no content)" if is_blank(frame) else content, uuid, **origin)
     if additions:
         agent.conversation.add_user(additions, new_id(), isMeta=True)
     if session.checkpoints:
@@ -101,7 +104,7 @@ async def _expansions(agent: Agent, frame: Json) -> list[Json]:
         name, arguments = command
         prompt = user_commands(config)[name]
         text = await AgentServices(agent).expand(prompt, arguments)
-        blocks.append(text_block(text if name in config.commands else with_folder(prompt, text)))
+        blocks.append(text_block(text))
     if "@" in text:
         mentions = dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text))
         for mention in list(mentions)[:MAX_MENTIONS]:
@@ -110,18 +113,31 @@ async def _expansions(agent: Agent, frame: Json) -> list[Json]:
 
 
 async def _mentioned(agent: Agent, mention: str) -> list[Json]:
-    """The file that `@mention` names, if Read could have it without anybody being asked."""
+    """The file or folder that `@mention` names, if Read could have it without anybody being asked."""
     workspace = agent.workspace
     for name in mention, mention.rstrip(".,;:!?)'\""):
-        tool_input = READ.normalise({"file_path": name}, workspace)
-        if os.path.isfile(tool_input["file_path"]):
+        tool_input = READ.normalise(_read_input(name), workspace)
+        if name and os.path.exists(path := tool_input["file_path"]):
             break
     else:
         return []
     if not workspace.permissions.offers(READ.name) or judge(agent, READ.name, tool_input).verdict is not Verdict.ALLOW:
         return []
     try:
+        if os.path.isdir(path):
+            may_read = workspace.permissions.read_filter()
+            with os.scandir(path) as entries:
+                names = sorted(entry.name for entry in islice(entries, MAX_LISTED) if may_read(entry.path))
+            return [text_block("\n".join([f"The folder @{name} holds:", *clean(names)]))]
         output = await READ.run(READ.parse(tool_input), Call(new_id(), workspace, AgentServices(agent)))
-    except ToolError as error:
-        return [text_block(f"The file @{name} could not be read: {error}")]
+    except (ToolError, OSError) as error:
+        return [text_block(f"@{name} could not be read: {error}")]
     return [text_block(f"The file @{name} holds:"), *as_blocks(output.content), *map(text_block, output.notes)]
+
+
+def _read_input(mention: str) -> Json:
+    """`path`, `path#L7` or `path#L7-20`."""
+    if (lines := _LINES.search(mention)) is None:
+        return {"file_path": mention}
+    first, last = int(lines[1]), int(lines[2] or lines[1])
+    return {"file_path": mention[: lines.start()], "offset": first, "limit": max(last - first + 1, 1)}

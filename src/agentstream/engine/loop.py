@@ -13,7 +13,6 @@ async def run_turn(agent: Agent) -> Ending:
     """Ask the model and run its tools until it is done. Cancellation is the caller's to tidy up after."""
     try:
         while (ending := _limit_reached(agent)) is None:
-            await take_inbox(agent)
             reply = await next_reply(agent)
             if ending := _budget_spent(agent):
                 agent.abandon_calls("Not run: the budget is spent.")
@@ -24,6 +23,8 @@ async def run_turn(agent: Agent) -> Ending:
                 ending = await after_answer(agent, reply)
             if ending:
                 break
+            if not _limit_reached(agent):
+                await take_inbox(agent)
     except ApiFailure as failure:
         ending = api_failed(failure)
         if ending.subtype == "error_during_execution":

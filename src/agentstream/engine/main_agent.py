@@ -21,7 +21,7 @@ from agentstream.tools.registry import Tools, builtin_tools, listed, unknown_too
 from agentstream.tools.structured_output import StructuredOutput
 from agentstream.version import PROTOCOL_VERSION, __version__
 from agentstream.wire.ids import new_id
-from agentstream.wire.json import Json, as_blocks, clean
+from agentstream.wire.json import Json, clean
 
 
 class MainAgent:
@@ -99,6 +99,10 @@ class MainAgent:
             agent.nudge("[The user interrupted this turn.]")
         elif ending.is_error:
             agent.abandon_calls("Not run: the turn failed.")
+        elif session.unchecked:
+            tools = ", ".join(sorted(session.unchecked))
+            text = f"Auto mode could not check calls of {tools}, so they did not run. Allow them, or use another mode."
+            ending = failed(ending.terminal_reason or "completed", text)
         try:
             await session.transcript.commit(final=True)
         except Exception as error:
@@ -106,7 +110,7 @@ class MainAgent:
         frame = agent.turn.result(ending)
         frame |= {"total_cost_usd": session.ledger.cost_usd, "modelUsage": session.ledger.by_model}
         frame |= {"permission_denials": session.denials, "queued_turn_count": len(agent.inbox)}
-        session.denials = []
+        session.denials, session.unchecked = [], set()
         session.emit(frame)
 
     async def _answer(self, frames: list[Json]) -> Ending:
@@ -124,8 +128,6 @@ class MainAgent:
         agent.turn.num_turns = 0
         if command and command[0] in LOCAL_COMMANDS:
             return await self._run_command(*command)
-        if all(map(is_blank, frames)):
-            return failed("empty_prompt", "The prompt is empty.")
 
         brief(agent)
         objections = [await admit(agent, frame) for frame in frames]
@@ -140,8 +142,10 @@ class MainAgent:
         agent, call, self.deferred = self.agent, self.deferred, None
         assert call
         agent.conversation.mark("agentstream_undeferred")  # If the host dies now, the call must not run again.
-        agent.turn.num_turns = 1
+        await agent.conversation.transcript.commit(final=True)
+        agent.turn.takes_prompts = False
         await run_tools(agent, [call], {})
+        agent.turn.num_turns = 1
         return agent.turn.halt or await run_turn(agent)
 
     async def _run_command(self, name: str, arguments: str) -> Ending:
@@ -193,12 +197,6 @@ class MainAgent:
         for notice in self._notices + session.servers.take_notices():
             session.warn(notice)
         self._notices = []
-
-
-def is_blank(frame: Json) -> bool:
-    return all(
-        block["type"] == "text" and not block["text"].strip() for block in as_blocks(frame["message"]["content"])
-    )
 
 
 def _broken(error: Exception) -> Ending:

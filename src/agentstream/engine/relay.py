@@ -17,7 +17,7 @@ class Relay:
     def __init__(self, agent: Agent, purpose: str) -> None:
         self._agent = agent
         self._purpose = purpose
-        self.wants_events = purpose == "turn" and agent.shows_text and agent.session.options.include_partial_messages
+        self.wants_events = purpose == "turn" and not agent.role and agent.session.options.include_partial_messages
 
     async def send(self, request: Request) -> Reply:
         agent = self._agent
@@ -35,12 +35,12 @@ class Relay:
 
     def events(self, events: list[Json]) -> None:
         agent = self._agent
-        session_id, parent = agent.session.id, agent.parent_tool_use_id
+        session_id = agent.session.id
         frames = [
             {
                 "type": "stream_event",
                 "event": event,
-                "parent_tool_use_id": parent,
+                "parent_tool_use_id": None,
                 "session_id": session_id,
                 "uuid": new_id(),
             }

@@ -36,8 +36,9 @@ async def next_reply(agent: Agent) -> Reply:
                     conversation.retract()
                 raise
 
-    if reply.stop_reason == "refusal":
-        reply.content = []  # The API asks that what came before a refusal be thrown away.
+    # The API asks that what came before a refusal be thrown away, and refuses the blank text that it can itself write.
+    refused = reply.stop_reason == "refusal"
+    reply.content = [] if refused else [block for block in reply.content if block.get("text") != ""]
     agent.record(reply)
     if relay.wants_events:
         relay.events([{"type": "message_stop"}])

@@ -93,10 +93,13 @@ class AgentServices:
     async def expand(self, prompt: Prompt, arguments: str) -> str:
         from agentstream.config.prompts import expand
 
-        if prompt is self._session.config.skills.get(prompt.name):
-            self._session.permissions.readable += (os.path.realpath(os.path.dirname(prompt.path)),)
         self._agent.turn.granted += prompt.allowed_tools
-        return await expand(prompt, arguments, self._run_snippet)
+        text = await expand(prompt, arguments, self._run_snippet)
+        folder, file = os.path.split(prompt.path)
+        if file != "SKILL.md":
+            return text
+        self._session.permissions.readable += (os.path.realpath(folder),)
+        return f"The files of the skill {prompt.name} are in {folder}\n\n{text}"
 
     async def _run_snippet(self, command: str) -> str:
         """A snippet is a Bash call that nobody is asked about."""

@@ -45,6 +45,8 @@ class Session:
         self.tasks = Tasks()
         self.denials: list[Json] = []
         """The refused calls that no result has reported yet."""
+        self.unchecked: set[str] = set()
+        """The tools among them that auto mode refused for want of a check."""
         self.checkpoints: Checkpoints | None = None
         self.tool_state: dict[str, Any] = {"sandbox": None}
         self._closers: list[Callable[[], None]] = []

@@ -17,7 +17,6 @@ from agentstream.model.catalog import resolve_model
 from agentstream.tools.base import Tool, ToolError
 from agentstream.tools.output import bounded
 from agentstream.tools.registry import NEED_A_PERSON, canonical
-from agentstream.tools.skill import with_folder
 from agentstream.tools.structured_output import StructuredOutput
 from agentstream.types import AgentDefinition
 from agentstream.wire.ids import new_id
@@ -148,7 +147,7 @@ async def _begin(agent: Agent, definition: AgentDefinition, prompt: str) -> None
     brief(agent)
     for name in definition.skills or ():
         if skill := session.config.skills.get(name):
-            conversation.tell(with_folder(skill, await AgentServices(agent).expand(skill, "")))
+            conversation.tell(await AgentServices(agent).expand(skill, ""))
         else:
             session.warn(f"The agent {agent.role.type} names the skill {name}, which was not found.")
     if definition.memory:

@@ -24,7 +24,7 @@ class Ending(NamedTuple):
 
 COMPLETED = Ending("completed")
 HOOK_STOPPED = Ending("hook_stopped")
-DEFERRED = Ending("tool_deferred", stop_reason="tool_deferred")
+DEFERRED = Ending("tool_deferred", "", stop_reason="tool_deferred")
 
 
 def failed(terminal_reason: str, text: str, subtype: str = "error_during_execution") -> Ending:
@@ -54,6 +54,7 @@ class Turn:
     """The `uuid` of each prompt that came with one."""
     unannounced: set[str] = field(default_factory=set)
     """The frame types whose next frame is to carry `prompt_uuids`."""
+    takes_prompts: bool = True
     fallback_model: str | None = None
     granted: tuple[str, ...] = ()
     """Allow rules from the commands and skills that this turn has used."""

@@ -1,24 +1,19 @@
 """Skill: load a skill's instructions into the conversation."""
 
-import os
-
 from agentstream.config.resolved import Config, Prompt
 from agentstream.tools.base import BuiltinTool, Input, Output, ToolError
 from agentstream.tools.workspace import Call, Workspace
+from agentstream.wire.json import Json
 
 
 def usable_skills(config: Config) -> dict[str, Prompt]:
-    """The skills that the model is told of and may call."""
+    """The skills, and the commands from files, that the model is told of and may call."""
     chosen = config.options.skills
     return {
         name: skill
-        for name, skill in config.skills.items()
+        for name, skill in {**config.commands, **config.skills}.items()
         if skill.model_may_invoke and (not isinstance(chosen, list) or name in chosen)
     }
-
-
-def with_folder(skill: Prompt, body: str) -> str:
-    return f"The files of the skill {skill.name} are in {os.path.dirname(skill.path)}\n\n{body}"
 
 
 class SkillInput(Input):
@@ -31,9 +26,18 @@ class Skill(BuiltinTool[SkillInput]):
     description = "Load one of the listed skills by name. When a skill fits the task, load it before you start."
     arguments = SkillInput
 
+    def normalise(self, raw: Json, workspace: Workspace) -> Json:
+        """Rules know a skill by its folder's name, whichever name the model has used."""
+        if not isinstance(name := raw.get("skill"), str):
+            return raw
+        name, skills = name.removeprefix("/"), workspace.config.skills
+        if name not in skills:
+            name = next((key for key, skill in skills.items() if skill.alias == name), name)
+        return raw | {"skill": name}
+
     def _find(self, arguments: SkillInput, workspace: Workspace) -> Prompt:
         skills = usable_skills(workspace.config)
-        if skill := skills.get(arguments.skill.removeprefix("/")):
+        if skill := skills.get(arguments.skill):
             return skill
         raise ToolError(f"There is no such skill. Available: {', '.join(skills) or 'none'}.")
 
@@ -44,7 +48,7 @@ class Skill(BuiltinTool[SkillInput]):
         skill = self._find(arguments, call.workspace)
         body = await call.services.expand(skill, arguments.args)
         detail = {"success": True, "commandName": skill.name}
-        return Output(f"Loaded the skill {skill.name}.", detail, message=with_folder(skill, body))
+        return Output(f"Loaded the skill {skill.name}.", detail, message=body)
 
 
 SKILL = Skill()

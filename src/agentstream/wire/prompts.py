@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentstream.wire.json import Json, clean, copied
+from agentstream.wire.json import Json, as_blocks, clean, copied
 
 
 def prompt_frame(text: str, session_id: str = "") -> Json:
@@ -33,3 +33,9 @@ def _is_block(block: Any) -> bool:
         case {"type": str()}:
             return True
     return False
+
+
+def is_blank(frame: Json) -> bool:
+    return all(
+        block["type"] == "text" and not block["text"].strip() for block in as_blocks(frame["message"]["content"])
+    )
