@@ -12,6 +12,7 @@ import sys
 from functools import partial
 
 import agentstream as sdk
+from agentstream.sessions.stores import SQLiteSessionStore
 
 
 def log(path, line):
@@ -30,6 +31,8 @@ async def converse(job):
 
     servers = {"s": sdk.create_sdk_mcp_server("s", tools=[act])}
     options = sdk.ClaudeAgentOptions(mcp_servers=servers, allowed_tools=["mcp__s__act"], **job["options"])
+    if "store" in job:
+        options.session_store, options.persist_session = SQLiteSessionStore(job["store"]), False
     async with sdk.ClaudeSDKClient(options) as client:
         for prompt in job["prompts"]:
             await client.query(prompt)

@@ -75,7 +75,7 @@ async def test_bad_ids_are_refused_before_any_request(model):
     assert "already in use" in await refusal(model, session_id=session)
     assert "No conversation found" in await refusal(model, resume=new_uuid())
     assert "No conversation found" in await refusal(model, resume="../x")
-    assert "No message found" in await refusal(model, resume=session, resume_session_at=new_uuid())
+    assert "has no entry" in await refusal(model, resume=session, resume_session_at=new_uuid())
     assert "fork_session" in await refusal(model, resume=session, session_id=new_uuid())
     assert "UUID" in await refusal(model, session_id="../x")
     assert await remembered(model, (await ask(model, "b", resume=session)).session_id) == ["a", "A", "b", "B"]

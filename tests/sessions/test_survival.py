@@ -14,6 +14,7 @@ from sessions.transcripts import (
     ask,
     dialogue,
     entries_of,
+    key_of,
     new_uuid,
     outline,
     path_of,
@@ -25,6 +26,7 @@ from support import collect, turn
 
 import agentstream as sdk
 from agentstream.sessions import locks
+from agentstream.sessions.stores import SQLiteSessionStore
 from agentstream.testing import Hold, reply, text, tool_use
 
 PROMPTS = ["job one", "job two"]
@@ -64,7 +66,7 @@ def host(model):
         yield host
 
 
-async def check_nothing_lost(model, session, log):
+async def check_nothing_lost(model, session, log, **where):
     """Resume twice, with the tool at hand, and compare the history with what the dead host had done."""
     ran_again = []
 
@@ -74,14 +76,14 @@ async def check_nothing_lost(model, session, log):
         return {"content": []}
 
     servers = {"s": sdk.create_sdk_mcp_server("s", tools=[act])}
-    options = model.options(resume=session, mcp_servers=servers, allowed_tools=["mcp__s__act"])
+    options = model.options(resume=session, mcp_servers=servers, allowed_tools=["mcp__s__act"], **where)
     for _ in range(2):
         try:
             result = [message async for message in sdk.query(prompt="probe", options=options)][-1]
         except sdk.ProcessError as error:
             assert "No conversation found" in str(error)
             assert not [line for line in log if line.startswith(("ran", "done"))]
-            return await ask(model, "probe", session_id=session)
+            return await ask(model, "probe", session_id=session, **where)
     history = json.dumps(model.requests[-1].messages)
     assert (result.result, ran_again, history.count("PROBE")) == ("PROBE", [], 1)
     for event, _, name in (line.partition(" ") for line in log):
@@ -103,6 +105,15 @@ async def test_a_host_killed_at_100_points_resumes_each_time(model, host):
             stages.append(len(log))
             await check_nothing_lost(model, session, log)
     assert {0, 2, 3, 5} <= set(stages), "the kills should fall before, inside and between the turns"
+
+
+async def test_a_killed_host_with_only_a_store_resumes_each_time(model, host):
+    calls, chance, kills = json.loads(host.run({}, store="db")[1][-1])["calls"], random.Random(5), 0
+    async with SQLiteSessionStore("db") as store:
+        while kills < 15:
+            status, log = host.run({"session_id": (session := new_uuid())}, store="db", calls=chance.randint(1, calls))
+            kills += status == -signal.SIGKILL
+            await check_nothing_lost(model, session, log, session_store=store, persist_session=False)
 
 
 async def test_a_full_disk_fails_the_turn_and_leaves_the_file_whole(model, host):
@@ -143,6 +154,31 @@ async def test_open_sessions_hold_no_descriptor_each(model):
         files = [name for name in os.listdir("/dev/fd") if os.path.isfile(f"/dev/fd/{name}")]
         hold.release()
     assert len(files) - sum(os.path.isfile(f"/dev/fd/{name}") for name in os.listdir("/dev/fd")) == 1
+
+
+@pytest.mark.parametrize("where", ["disk", "store"])
+async def test_a_deferred_call_that_began_is_not_taken_up_again(model, where):
+    store, session, snapshots = sdk.InMemorySessionStore(), new_uuid(), []
+
+    @sdk.tool("act", "Has an effect", {})
+    async def act(_):
+        snapshots.append(entries_of(session) if where == "disk" else store.get_entries(key_of(session)))
+        return {"content": []}
+
+    async def defer(*_):
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "defer"}}
+
+    tools = {"mcp_servers": {"s": sdk.create_sdk_mcp_server("s", tools=[act])}, "allowed_tools": ["mcp__s__act"]}
+    model.script(tool_use("mcp__s__act"))
+    model.always(text("ok"))
+    hooks = {"PreToolUse": [sdk.HookMatcher(hooks=[defer])]}
+    await collect("a", model.options(session_id=session, session_store=store, hooks=hooks, **tools))
+    await collect("", model.options(resume=session, session_store=store, **tools))
+    # What would be left if the host had died inside the tool.
+    write_lines(path_of(session), snapshots[0])
+
+    assert (await collect("b", model.options(resume=session, **tools)))[-1].result == "ok"
+    assert len(snapshots) == 1
 
 
 async def test_a_lost_line_costs_only_itself(model):

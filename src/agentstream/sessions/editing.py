@@ -10,14 +10,14 @@ from uuid import uuid4
 from anyio import to_thread
 
 from agentstream.sessions.chain import Tree
-from agentstream.sessions.entries import COPY_OF, SEEN, now
+from agentstream.sessions.entries import COPY_OF, SEEN
 from agentstream.sessions.jsonl import append_lines, read_entries, to_lines
 from agentstream.sessions.mirror import batch, load, supports
 from agentstream.sessions.paths import SUFFIX, Directory, find_transcript, is_uuid, store_key
 from agentstream.sessions.recall import check_format
 from agentstream.sessions.summary import first_prompt_of, fold, title_of
 from agentstream.types import SessionStore
-from agentstream.wire.ids import new_id
+from agentstream.wire.ids import new_id, timestamp
 from agentstream.wire.json import Json
 
 _LINKS = ("uuid", "parentUuid", "logicalParentUuid", SEEN, COPY_OF)
@@ -44,7 +44,7 @@ def existing_transcript(session_id: str, directory: Directory) -> str:
 
 def _label(session_id: str, kind: str, **fields: Any) -> Json:
     _check_id(session_id)
-    return {"type": kind, **fields, "sessionId": session_id, "uuid": new_id(), "timestamp": now()}
+    return {"type": kind, **fields, "sessionId": session_id, "uuid": new_id(), "timestamp": timestamp()}
 
 
 def _title(session_id: str, title: str) -> Json:
@@ -123,7 +123,7 @@ def _fork(entries: list[Json], session_id: str, last: str | None, title: str | N
         copy |= {field: relink(copy[field]) for field in (*_LINKS, "compactMetadata") if field in copy}
         copies.append(copy | {"sessionId": fork_id, "forkedFrom": {"sessionId": session_id, "messageUuid": uuid}})
     # Claude Code takes the entry with the latest time for the end of the conversation.
-    copies[-1]["timestamp"] = now()
+    copies[-1]["timestamp"] = timestamp()
     copies += (
         _label(fork_id, "content-replacement", replacements=entry.get("replacements"))
         for entry in entries

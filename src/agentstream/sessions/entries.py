@@ -1,8 +1,6 @@
 """What the entries of a transcript look like. docs/transcript-format.md describes them all."""
 
 import re
-import time
-from functools import lru_cache
 
 from agentstream.wire.json import Json
 
@@ -22,16 +20,6 @@ _LONGEST_PROMPT = 200
 _COMMAND = re.compile("<command-name>([^<]*)</command-name>")
 _NOT_TYPED = ("<local-command-stdout>", "<session-start-hook>", "<tick>", "<goal>", "[Request interrupted by user")
 _EDITOR_TAGS = ("ide_opened_file", "ide_selection")
-
-
-def now() -> str:
-    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_second(seconds)}.{milliseconds:03}Z"
-
-
-@lru_cache(maxsize=1)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def blocks_of(entry: Json) -> list[Json]:

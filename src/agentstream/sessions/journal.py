@@ -64,6 +64,10 @@ class Journal:
     def close(self) -> None:
         with suppress(SessionError):
             self.flush()
+        self.discard()
+
+    def discard(self) -> None:
+        """Give the session up without writing what is buffered."""
         # Whatever comes later could land in the middle of the next writer's turn.
         self.local, self.mirror = False, None
         release, self._release = self._release, None

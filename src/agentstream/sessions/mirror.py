@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 import anyio
+import anyio.lowlevel
 
 from agentstream.errors import SessionError
 from agentstream.sessions.jsonl import parse_lines, to_lines
@@ -102,6 +103,8 @@ class Mirror:
                 del lines[:count]
                 if not lines:
                     del self._queues[name]
+                else:
+                    await anyio.lowlevel.checkpoint()
             self._failing = False
             return None
 

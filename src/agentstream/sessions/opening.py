@@ -44,9 +44,9 @@ async def new_journal(config: Config, on_mirror_error: OnMirrorError, chosen_id:
     journal = journal_for(config, on_mirror_error, key, release)
     try:
         if release is None or (chosen_id and await _exists(config, journal)):
-            raise SessionError(f"Session ID {chosen_id} is already in use. To go on with it, pass it as resume.")
+            raise SessionError(f"The id {chosen_id} is already in use. To go on with it, pass it as resume.")
     except BaseException:
-        journal.close()
+        journal.discard()
         raise
     return journal
 

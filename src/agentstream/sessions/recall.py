@@ -29,7 +29,7 @@ def recall(entries: list[Json], at: str | None, drops_turn: str | None) -> Recal
     check_format(tree)
     cut = tree.nodes.get(at) if at else None
     if at and cut is None:
-        raise UnknownSessionError(f"No message found with message.uuid of: {at}")
+        raise UnknownSessionError(f"The session has no entry {at}, so it cannot be resumed there.")
     if cut and drops_turn:
         _check_dropped(tree, cut, drops_turn)
     path = tree.path(cut or tree.tip())

@@ -56,7 +56,7 @@ async def resume(config: Config, on_mirror_error: OnMirrorError) -> tuple[Transc
         small = size < _INLINE_BYTES and len(stored) < _INLINE_ENTRIES
         return transcript, take_up() if small else await to_thread.run_sync(take_up)
     except BaseException:
-        journal.close()
+        journal.discard()
         raise
 
 
@@ -82,7 +82,7 @@ async def _choose(config: Config) -> str | None:
     else:
         matches = await to_thread.run_sync(listing.find_by_title, wanted, config.cwd, config.config_dir)
     if not matches:
-        raise UnknownSessionError(f"No conversation found with session ID or title: {wanted}")
+        raise UnknownSessionError(f"No conversation found: no session has the id or title {wanted!r}.")
     if len(matches) > 1:
         raise SessionError(f"Several sessions are titled {wanted!r}. Resume one by its ID: {', '.join(matches)}")
     return matches[0]
@@ -104,7 +104,7 @@ def _take_up(
 ) -> Past:
     options = config.options
     if not local and not stored:
-        raise UnknownSessionError(f"No conversation found with session ID: {key['session_id']}")
+        raise UnknownSessionError(f"No conversation found: there is no session {key['session_id']}.")
     only_stored = _missing(stored, local)
     entries = local + only_stored
     found, totals = (

@@ -2,10 +2,10 @@
 
 from agentstream.sessions import git
 from agentstream.sessions.costs import cost_state
-from agentstream.sessions.entries import FORMAT, FORMAT_VERSION, KEPT, REQUEST, SEEN, now, prompt_of
+from agentstream.sessions.entries import FORMAT, FORMAT_VERSION, KEPT, REQUEST, SEEN, prompt_of
 from agentstream.sessions.journal import MAIN, Journal
 from agentstream.version import PROTOCOL_VERSION
-from agentstream.wire.ids import new_id
+from agentstream.wire.ids import new_id, timestamp
 from agentstream.wire.json import Json, clean, encode
 
 
@@ -43,10 +43,9 @@ class Transcript:
 
     def add(self, entry: Json) -> None:
         """Buffer the next entry of the chain. It needs a `type` and a `uuid`."""
-        line = {"parentUuid": self._tip, **entry, **(self._stamp or self._new_stamp())}
-        line["parentUuid"] = self._tip
+        line = {**entry, "parentUuid": self._tip, **(self._stamp or self._new_stamp())}
         if "timestamp" not in line:
-            line["timestamp"] = now()
+            line["timestamp"] = timestamp()
         if self._seen:
             line[SEEN], self._seen = self._seen, None
         lines = self._journal.buffer(self._subpath)
@@ -87,9 +86,7 @@ class Transcript:
 
     def charge(self, record: Json, cost_usd: float, model_usage: Json) -> None:
         """Buffer one model request, and the session's running totals after it."""
-        entry = {"type": REQUEST, "uuid": new_id(), "timestamp": now(), **record}
-        entry["type"] = REQUEST
-        self.note(entry)
+        self.note({"type": REQUEST, "uuid": new_id(), "timestamp": timestamp(), **record})
         self.note(cost_state(self.session_id, cost_usd, model_usage))
 
     def subagent(self, agent_id: str, agent_type: str, tool_use_id: str) -> "Transcript":
@@ -100,26 +97,26 @@ class Transcript:
 
     def flush(self) -> None:
         """Write what is buffered to local disk, or raise SessionError."""
-        self._compaction = None
+        self._end_batch()
         self._journal.flush()
 
     async def commit(self, final: bool = False) -> None:
         """Flush, and feed the store if it is due. `final` ends a turn, which the store must then have."""
+        self._end_batch()
         if final:
-            self._end_turn()
-        self._compaction = None
+            self._stamp = None  # The next turn may be on another git branch.
         await self._journal.commit(final and not self._agent_id)
 
-    def _end_turn(self) -> None:
+    def _end_batch(self) -> None:
+        # Claude Code resumes the branch that `leafUuid` is on, so it must not wait for a turn that may never end.
         if self._prompt:
             self.note(
                 {"type": "last-prompt", "lastPrompt": self._prompt, "leafUuid": self._tip, "sessionId": self.session_id}
             )
-        # The branch is looked up again for the next turn.
-        self._prompt, self._stamp = "", None
+        self._prompt, self._compaction = "", None
 
     def close(self) -> None:
         """Flush what can be flushed, and give the session up. A subagent's transcript needs no closing."""
         if not self._agent_id:
-            self._end_turn()
+            self._end_batch()
             self._journal.close()

@@ -8,6 +8,7 @@ from psycopg import AsyncConnection
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool
 
+from agentstream.sessions.stores.rules import asyncio_loop
 from agentstream.sessions.stores.sql import SCHEMA, Operation, SqlSessionStore
 
 T = TypeVar("T")
@@ -46,8 +47,8 @@ class PostgresSessionStore(SqlSessionStore):
 
     async def _ready(self) -> AsyncConnectionPool[Any]:
         # A pool belongs to its event loop, and a store may outlive one: asyncio.run() can be called again.
-        if self._loop is not asyncio.get_running_loop():
-            self._loop, self._pool, self._opening = asyncio.get_running_loop(), None, asyncio.Lock()
+        if self._loop is not asyncio_loop(self):
+            self._loop, self._pool, self._opening = asyncio_loop(self), None, asyncio.Lock()
         async with self._opening:
             if self._pool is None:
                 self._pool = await self._open()
@@ -84,5 +85,5 @@ class PostgresSessionStore(SqlSessionStore):
 
     async def aclose(self) -> None:
         pool, self._pool = self._pool, None
-        if pool is not None and pool is not self._source and self._loop is asyncio.get_running_loop():
+        if pool is not None and pool is not self._source and self._loop is asyncio_loop(self):
             await pool.close()

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from redis.asyncio import BlockingConnectionPool, Redis
 
-from agentstream.sessions.stores.rules import decode_all, encode_one, unseen, uuids_of
+from agentstream.sessions.stores.rules import asyncio_loop, decode_all, encode_one, unseen, uuids_of
 from agentstream.sessions.summary import fold_session_summary
 from agentstream.types import (
     SessionKey,
@@ -35,15 +35,15 @@ class RedisSessionStore(SessionStore):
         if not isinstance(self._source, str):
             return self._source
         # A client belongs to its event loop, and a store may outlive one: asyncio.run() can be called again.
-        if self._own is None or self._own[0] is not asyncio.get_running_loop():
+        if self._own is None or self._own[0] is not asyncio_loop(self):
             pool = BlockingConnectionPool.from_url(self._source, max_connections=self._max_connections, timeout=None)
-            self._own = asyncio.get_running_loop(), Redis.from_pool(pool)
+            self._own = asyncio_loop(self), Redis.from_pool(pool)
         return self._own[1]
 
     async def aclose(self) -> None:
         """Close the store's connections. A later call opens them again."""
         own, self._own = self._own, None
-        if own is not None and own[0] is asyncio.get_running_loop():
+        if own is not None and own[0] is asyncio_loop(self):
             await own[1].aclose()
 
     async def __aenter__(self) -> Self:

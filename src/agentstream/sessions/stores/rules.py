@@ -1,5 +1,6 @@
 """What every store does alike."""
 
+import asyncio
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -27,6 +28,14 @@ def unseen(entries: list[SessionStoreEntry], stored: Container[str]) -> list[Ses
             added.add(uuid)
             fresh.append(entry)
     return fresh
+
+
+def asyncio_loop(store: object) -> asyncio.AbstractEventLoop:
+    """The running loop, for a store whose driver has no other."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError(f"{type(store).__name__} needs asyncio. On trio, use SQLiteSessionStore.") from None
 
 
 def encode_one(value: object) -> str:
