@@ -22,7 +22,7 @@ async def test_accepted_suggestions_answer_later_calls(project, model):
     asked = []
 
     async def approve(name, arguments, context):
-        asked.append(context.blocked_path)
+        asked.append(arguments["file_path"])
         return PermissionResultAllow(updated_permissions=context.suggestions)
 
     model.script(*(tool_use("Write", file_path=f"../outside/{name}", content="") for name in "ab"), text("done"))

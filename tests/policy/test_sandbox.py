@@ -99,7 +99,7 @@ async def test_denied_files_and_credentials_are_hidden(project, run):
     }
     results = await run(
         python("import os; os.rename('config', 'moved')"),
-        "grep -rs 'swordfish\\|private\\|visible' . ~ ../outside; cat /proc/*/environ; true",
+        "grep -rhs 'swordfish\\|private\\|visible' . ~/.ssh ../outside;grep -ahso 'TOKEN=sw\\w*' /proc/*/environ; true",
         sandbox=sandbox,
         disallowed_tools=["Read(.env)"],
         env={"TOKEN": "swordfish"},

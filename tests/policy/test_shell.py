@@ -156,6 +156,21 @@ def test_what_cannot_be_checked_against_a_deny_rule_asks(project, command):
     assert project.bash(command, allow=["Bash"]) == "ALLOW"
 
 
+@each("""
+    cd "$(mktemp -d)" && echo x > f • mv sub/b.py . • pushd sub; popd; rm a.txt • ls | tee /dev/stderr • chmod -R u+w .
+""")
+def test_ordinary_work_runs_when_bash_is_allowed(project, command):
+    assert project.bash(command, allow=["Bash"], deny=["Read(.env)", "Bash(sudo *)"]) == "ALLOW"
+
+
+def test_a_table_in_a_here_document_is_no_pipeline(project):
+    assert project.bash("cat <<'E'\n" + "| a | b |\n" * 1000 + "E") == "ALLOW"
+
+
+def test_a_rule_for_cd_does_not_cover_where_it_may_lead(project):
+    assert project.bash("cd - && touch f", allow=["Bash(cd *)", "Bash(touch *)"]) == "ASK"
+
+
 def test_deny_rules_skip_the_options_of_git(project):
     assert project.bash("git -C sub -c a=b push", deny=["Bash(git push *)"], allow=["Bash"]) == "DENY"
     assert project.bash("git -C push log", deny=["Bash(git push *)"], allow=["Bash"]) == "ALLOW"
@@ -191,12 +206,14 @@ def test_an_edit_deny_rule_stops_known_writes(project, command):
     [
         "ls " + "a" * 300_000,
         "ls;" * 3_000,
+        "ls | " * 5_000,
+        "echo '" + "|" * 600 + "'|touch a",
         "echo " + "$(" * 20 + "ls" + ")" * 20,
         "env " * 20 + "ls",
         "ls \ud800",
         "ls\r",
     ],
-    ids=["long", "many words", "nested", "wrapped", "surrogate", "carriage return"],
+    ids=["long", "many words", "long pipeline", "late pipe", "nested", "wrapped", "surrogate", "carriage return"],
 )
 def test_past_a_limit_nothing_is_assumed(project, command):
     assert project.bash(command) == "ASK"

@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from agentstream.policy.decision import ALLOWED, Decision, Verdict, by_rule, suggest_rules
-from agentstream.policy.effects import Use
-from agentstream.policy.files import FileJudge, Touch
+from agentstream.policy.files import FileJudge, Touch, Use
 from agentstream.policy.paths import TooMany
 from agentstream.policy.rules import Rule, RuleList, command_match, rule_problem
 from agentstream.policy.survey import Step, Survey
@@ -24,16 +23,15 @@ class BashCall:
         self._files = files
         self._text = command.strip(" \t\n")
         self._script = parse_script(command)
-        self._cwd = cwd
         self._sandboxed = sandboxed and files.mode != "plan"
         self._too_many = False
+        self._survey = Survey(self._script, cwd, files.permissions.home, restricted=files.has_restrictions)
 
     @cached_property
     def _steps(self) -> list[Step]:
         steps: list[Step] = []
-        home, restricted = self._files.permissions.home, self._files.has_restrictions
         try:
-            for step in Survey(self._script, self._cwd, home, restricted=restricted):
+            for step in self._survey:
                 steps.append(step)
         except TooMany:
             self._too_many = True
@@ -107,9 +105,9 @@ class BashCall:
         if everything or self._sandboxed or self._is_allowed_exactly():
             return ALLOWED
         steps = [step for step in self._steps if not step.command.indirect]
-        if not script.plain or self._too_many:
+        if not script.plain or self._too_many or self._survey.lost:
             problem = script.unreadable or (
-                f"it has {script.obstacle}" if script.obstacle else "it names too many paths"
+                f"it has {script.obstacle}" if script.obstacle else "its paths cannot all be followed"
             )
             question = Decision(Verdict.ASK, f"This command needs approval, because {problem}.")
             return self._with_suggestion(question, [self._text])
@@ -136,8 +134,8 @@ class BashCall:
         if not step.understood:
             return Decision(Verdict.ASK, f"The command `{line}` needs approval.")
         for each in step.operands:
-            if each.use in (Use.SEARCH, Use.HISTORY) and not files.hides_nothing(each):
-                return Decision(Verdict.ASK, f"The command `{line}` may read files that a rule covers.", each.path)
+            if each.use in (Use.SEARCH, Use.HISTORY, Use.REMOVE) and not files.hides_nothing(each):
+                return Decision(Verdict.ASK, f"The command `{line}` may reach files that a rule covers.", each.path)
             if each.use is not Use.HISTORY and not files.grants(each):
                 return files.refusal(each)
             if each.use.changes and files.mode not in ("acceptEdits", "auto"):

@@ -7,8 +7,7 @@ from typing import Protocol
 from urllib.parse import urlsplit
 
 from agentstream.policy.decision import ALLOWED, Decision, Verdict, by_rule, suggest_rules
-from agentstream.policy.effects import Use
-from agentstream.policy.files import FileJudge, touch
+from agentstream.policy.files import FileJudge, Use, touch
 from agentstream.policy.paths import TooMany, absolute, is_within
 from agentstream.policy.permissions import Permissions
 from agentstream.policy.rules import (

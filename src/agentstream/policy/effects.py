@@ -2,33 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable
-from enum import Enum, auto
 from typing import NamedTuple
 
+from agentstream.policy.files import Use
 from agentstream.policy.words import Word
-
-
-class Use(Enum):
-    GLANCE = auto()
-    """Sees a name, without having named the file."""
-    LIST = auto()
-    """Sees names and sizes, but no content."""
-    READ = auto()
-    COMPARE = auto()
-    """Reads a file. Given a folder, it would follow the links in it."""
-    MENTION = auto()
-    """An argument that may or may not be a path. It counts as read if there is such a file."""
-    SEARCH = auto()
-    """Reads a file, or all that is below a folder."""
-    HISTORY = auto()
-    """May show earlier versions of what is below a folder."""
-    WRITE = auto()
-    REMOVE = auto()
-    """Changes a file, or all that is below a folder."""
-
-    @property
-    def changes(self) -> bool:
-        return self in (Use.WRITE, Use.REMOVE)
 
 
 class Access(NamedTuple):

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
 
 from agentstream.policy.decision import Decision, Verdict, by_rule, suggest_rules
-from agentstream.policy.effects import Use
 from agentstream.policy.paths import Budget, Region, TooMany, covering, is_within, normalise, regions, resolve
 from agentstream.policy.permissions import Permissions
 from agentstream.policy.rules import Rule, RuleList
@@ -20,6 +20,29 @@ PROTECTED_NAMES = (
 )
 
 
+class Use(Enum):
+    GLANCE = auto()
+    """Sees a name, without having named the file."""
+    LIST = auto()
+    """Sees names and sizes, but no content."""
+    READ = auto()
+    COMPARE = auto()
+    """Reads a file. Given a folder, it would follow the links in it."""
+    MENTION = auto()
+    """An argument that may or may not be a path. It counts as read if there is such a file."""
+    SEARCH = auto()
+    """Reads a file, or all that is below a folder."""
+    HISTORY = auto()
+    """May show earlier versions of what is below a folder."""
+    WRITE = auto()
+    REMOVE = auto()
+    """Changes a file, or all that is below a folder."""
+
+    @property
+    def changes(self) -> bool:
+        return self in (Use.WRITE, Use.REMOVE)
+
+
 class Touch(NamedTuple):
     """A use of one path."""
 
@@ -28,6 +51,9 @@ class Touch(NamedTuple):
     """None if it cannot be told."""
     use: Use
     reaches: Callable[[str], bool] | None = None
+    """Which files below it are read, by their paths from it. None for all."""
+    contents: tuple[str, ...] | None = None
+    """The files below it that are read, where no search is needed to tell."""
 
     @property
     def path(self) -> str:
@@ -46,6 +72,7 @@ class FileJudge:
         self.mode = mode
         self.allow = allow
         self._budget = Budget()
+        self._searched: dict[tuple[str, Touch], tuple[Rule, str] | None] = {}
         self._restricted = {
             (behavior, family): found
             for behavior in ("deny", "ask")
@@ -71,12 +98,17 @@ class FileJudge:
 
     def below(self, behavior: str, each: Touch) -> tuple[Rule, str] | None:
         """A rule that covers something in the folder, and that path. Raises TooMany if the folder is too large."""
+        if (behavior, each) not in self._searched:
+            self._searched[behavior, each] = self._search(behavior, each)
+        return self._searched[behavior, each]
+
+    def _search(self, behavior: str, each: Touch) -> tuple[Rule, str] | None:
         folder = each.path
         candidates = [region for region in self._regions(behavior, each.use) if region.overlaps(folder)]
         # A rule without a pattern needs no search.
         named = [region.anchor for region in candidates if not region.pattern and os.path.lexists(region.anchor)]
         walked = self._budget.walk(folder) if any(region.pattern for region in candidates) else ()
-        for path in chain(named, (entry.path for entry in walked)):
+        for path in chain(named, (entry.path for entry in walked)) if each.contents is None else each.contents:
             rule = covering(candidates, path)
             if rule and (each.reaches is None or os.path.isdir(path) or each.reaches(path[len(folder) :].lstrip("/"))):
                 return rule, path

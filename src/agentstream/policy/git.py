@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from agentstream.policy.effects import Access, Use, mentions, using
+from agentstream.policy.effects import Access, mentions, using
+from agentstream.policy.files import Use
 from agentstream.policy.flags import read_flags
 from agentstream.policy.words import Word
 

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
-from agentstream.policy.effects import Access, Effects, Use, mentions, using
+from agentstream.policy.effects import Access, Effects, mentions, using
+from agentstream.policy.files import Use
 from agentstream.policy.flags import Arguments, read_flags
 from agentstream.policy.words import Word
 from agentstream.policy.wrappers import program_name
@@ -116,7 +117,7 @@ def _guess(name: str, arguments: list[Word]) -> Effects:
     accesses = mentions(arguments)
     operands = [word for word in arguments if not word.text.startswith("-")]
     if name in _CHANGING:
-        accesses += using(_CHANGING[name], operands)
+        accesses += using(_CHANGING[name], operands[:-1] if name == "mv" else operands)
     if name in _COPYING:
         accesses += _copies(operands) + (using(Use.SEARCH, operands[:-1]) if name != "ln" else [])
     if name == "sed" and _edits_in_place(arguments):

@@ -24,12 +24,12 @@ _RUNS_PROGRAMS = re.compile(
 
 class Repository(NamedTuple):
     root: str
-    tracked: set[bytes]
-    """The paths in its index, those of submodules included."""
+    tracked: list[bytes]
+    """The paths in its index."""
 
-    def tracks(self, path: str) -> bool:
-        names = os.fsencode(path).split(b"/")
-        return any(b"/".join(names[: count + 1]) in self.tracked for count in range(len(names)))
+    @property
+    def files(self) -> tuple[str, ...]:
+        return tuple(f"{self.root.rstrip('/')}/{os.fsdecode(path)}" for path in self.tracked)
 
 
 def inert_repository(folder: str) -> Repository | None:
@@ -38,7 +38,7 @@ def inert_repository(folder: str) -> Repository | None:
         if os.path.lexists(os.path.join(folder, "HEAD")):
             return None  # It may be a bare repository, which can be planted without writing to any `.git`.
         if folder == "/":
-            return Repository("", set())
+            return Repository("", [])
         folder = os.path.dirname(folder)
     try:
         tracked, pending = _entries(folder)
@@ -51,12 +51,12 @@ def inert_repository(folder: str) -> Repository | None:
     return Repository(folder, tracked)
 
 
-def _entries(root: str) -> tuple[set[bytes], list[str]]:
+def _entries(root: str) -> tuple[list[bytes], list[str]]:
     """The paths in the index, and the folders of the submodules, which `git status` enters."""
     index = _bytes(os.path.join(_checked_git_folder(root), "index"), MAX_INDEX_BYTES)
     if index and index[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
         raise ValueError("a version that abbreviates paths")
-    paths, submodules, start = set(), [], 12
+    paths, submodules, start = [], [], 12
     for _ in range(int.from_bytes(index[8:12])):
         # An entry has its type at byte 26, flags and the path's length at 60, then the path, padded to 8 bytes.
         flags = index[start + 60]
@@ -64,7 +64,7 @@ def _entries(root: str) -> tuple[set[bytes], list[str]]:
         end = index.index(0, name)
         if end - name != (flags & 0xF) << 8 | index[start + 61]:
             raise ValueError("a damaged index")
-        paths.add(index[name:end])
+        paths.append(index[name:end])
         if index[start + 26] >> 4 == 0xE:
             submodules.append(os.path.join(root, os.fsdecode(index[name:end])))
         start += (end - start + 8) & ~7

@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentstream.policy.effects import Access, Effects, Use, mentions, using
-from agentstream.policy.files import Touch, touch
+from agentstream.policy.effects import Access, Effects, mentions, using
+from agentstream.policy.files import Touch, Use, touch
 from agentstream.policy.git import read_git_call
 from agentstream.policy.paths import Budget, TooMany, normalise, resolve
 from agentstream.policy.programs import effects_of
-from agentstream.policy.repository import inert_repository
+from agentstream.policy.repository import Repository, inert_repository
 from agentstream.policy.syntax import Command, Script
 from agentstream.policy.words import Word, paths_of
 from agentstream.policy.wrappers import program_name, without_harmless_prefix
 
-MAX_PLACES = 16
+MAX_PLACES = 64
 MAX_PATHS = 1_000
 
 
@@ -43,9 +43,10 @@ class Survey:
         self._places = {cwd}
         """Where the shell may be now."""
         self._visited = {cwd}
-        self._lost = False
+        self.lost = False
         """Whether it may be somewhere else altogether."""
         self._wrote = False
+        self._repositories: dict[str, Repository | None] = {}
 
     def __iter__(self) -> Iterator[Step]:
         # A pipeline's commands run at once, so a write anywhere in the script counts as an earlier one.
@@ -73,13 +74,9 @@ class Survey:
             operands = self._touches(wanted, self._places)
             understood = effects.complete and not any(self._is_uncertain(each) for each in effects.accesses)
         understood = understood and not any(each.use is Use.COMPARE and os.path.isdir(each.path) for each in operands)
-        confined = effects.confined
         if program[0].text in ("cd", "pushd", "popd"):
             self._change_directory(command, program)
-        elif self._lost and (operands or redirections):
-            understood, redirections = False, [each._replace(real=None) for each in redirections]
-            operands = [each._replace(real=None) for each in operands] if confined else operands
-        return Step(command, words, operands, redirections, understood and words is not None, confined)
+        return Step(command, words, operands, redirections, understood and words is not None, effects.confined)
 
     def _is_uncertain(self, access: Access) -> bool:
         """Whether a glob may turn into a flag, or into files that are not there yet."""
@@ -114,25 +111,26 @@ class Survey:
         understood = words[0].text == "git" and not self._wrote
         understood = understood and not any(word.glob and (word.glob[0] != word.text[0]) for word in words)
         for folder in folders:
-            repository = inert_repository(folder)
+            if folder not in self._repositories:
+                self._repositories[folder] = inert_repository(folder)
+            repository = self._repositories[folder]
             # Outside a repository, `git diff` compares whole folders.
             if repository is None or (call.shows_content and call.accesses and not repository.root):
                 understood = False
             elif call.shows_content and repository.root and self._restricted:
-                touches.append(
-                    Touch(folder, repository.root, Use.HISTORY, None if call.shows_history else repository.tracks)
-                )
+                contents = None if call.shows_history else repository.files
+                touches.append(Touch(folder, repository.root, Use.HISTORY, contents=contents))
         return touches + self._touches(call.accesses, folders), understood
 
     def _change_directory(self, command: Command, words: list[Word]) -> None:
         targets = [word for word in words[1:] if word.text not in ("-L", "-P", "--")] or [Word("~", None, True)]
         if words[0].text == "popd" or not targets[0].literal or targets[0].text.startswith(("-", "+")):
-            self._lost = True
+            self.lost = True
             return
         named = [paths_of(targets[0], place, self._home, self._budget)[0] for place in self._places]
         # bash first drops `..` by the names alone, and follows the links only if that leads nowhere.
         arrived = {place for path in named for place in (normalise(path), resolve(path)) if place}
-        certain = command.after in (";", "&&", "&") and command.before == "&&" and not command.indirect
+        certain = command.after in (";", "&&", "&") and command.before == "&&" and command.source[:1] == ["cd"]
         self._places = arrived if certain else self._places | arrived
         self._visited |= arrived
         if len(self._visited) > MAX_PLACES:

@@ -82,13 +82,12 @@ class _Reader:
         tokens: list[Token] = []
         try:
             for token in Tokens(self._admit(text, depth)):
-                if token.kind == "word":
+                if token.kind in ("word", "obstacle", "script"):
                     self._spend(1)
                 if token.kind == "obstacle":
                     self._script.obstacle = token.text
                     self._script.compound |= token.text == COMPOUND and not depth
                 elif token.kind == "script":
-                    self._spend(1)
                     self._read(token.text, depth + 1)
                 elif token.kind == "word" and token.joined and tokens and tokens[-1].kind == "word":
                     tokens[-1] = tokens[-1]._replace(text=tokens[-1].text + token.text)
@@ -182,7 +181,7 @@ class _Reader:
         for launched in launches(command.words, command.input):
             if depth >= MAX_NESTING:
                 raise Unreadable(f"it is nested more than {MAX_NESTING} deep")
-            self._spend(1)
+            self._spend(1 if isinstance(launched, str) else len(launched) + 1)
             if isinstance(launched, str):
                 self._script.obstacle = "a nested shell"
                 self._read(launched.replace(UNKNOWN, "${_}"), depth + 1)
