@@ -11,12 +11,11 @@ from agentstream.errors import ConfigurationError
 from agentstream.types import Prices
 from agentstream.wire.control import Lines, encode_line
 from agentstream.wire.flags import BY_KEY, Parser, as_arguments
+from agentstream.wire.initialize import initialize_fields, with_initialize
 from agentstream.wire.launch import (
     command_line_options,
     flag_values,
     fold_extra_args,
-    initialize_fields,
-    with_initialize,
 )
 
 FILES = {"servers.json": '{"mcpServers": {"a": {"command": "a"}}}', "prompt.md": "From a file.", "bad.json": "{"}
@@ -101,9 +100,18 @@ def test_text_is_appended_to_a_system_prompt_from_a_file():
     assert options.system_prompt == {"type": "custom", "prompt": "From a file.\n\nMore."}
 
 
-def test_what_initialize_asks_and_cannot_have_is_refused():
-    with pytest.raises(ConfigurationError, match="toolAliases"):
-        parse(toolAliases={"Bash": "mcp__box__run"})
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("toolAliases", {"Bash": "mcp__box__run"}),
+        ("hooks", {"Stop": [{}]}),
+        ("appendSystemPrompt", 5),
+        ("plugins", [1]),
+    ],
+)
+def test_what_initialize_asks_and_cannot_have_is_refused(field, value):
+    with pytest.raises(ConfigurationError, match=field):
+        parse(**{field: value})
 
 
 def test_extra_args_add_to_the_options():
@@ -112,8 +120,9 @@ def test_extra_args_add_to_the_options():
     assert fold_extra_args(options, FILES.__getitem__) == replace(
         options, disallowed_tools=["Bash", "Write"], model="haiku", extra_args={"replay-user-messages": None}
     )
-    with pytest.raises(ConfigurationError, match="--chrome"):
-        fold_extra_args(ClaudeAgentOptions(extra_args={"chrome": None}), FILES.__getitem__)
+    for flag in "chrome", "session-mirror":
+        with pytest.raises(ConfigurationError, match=flag):
+            fold_extra_args(ClaudeAgentOptions(extra_args={flag: None}), FILES.__getitem__)
 
 
 def test_lines_survive_any_cutting():

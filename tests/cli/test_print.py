@@ -51,6 +51,7 @@ def test_an_error_result_is_status_1_with_the_reason_on_stdout(model, cli):
         (["-p", "--allowedTools", "Read", "my prompt"], "--allowedTools takes every word"),
         (["-p", "hi", "--non\x1b[2Jsense"], "--nonsense"),
         (["-p", "--input-format", "stream-json"], "needs --output-format stream-json"),
+        (["docter"], "agentstream doctor"),
         (["-p", "hi", "--system-prompt-file", "absent.md"], "absent.md"),
         (["-p", "hi", "--resume", UNKNOWN], UNKNOWN),
     ],

@@ -86,6 +86,8 @@ async def test_what_cannot_start_says_why(program, tmp_path):
         await collect("go", sdk.ClaudeAgentOptions(cli_path=sys.executable, cwd=tmp_path / "absent"))
     with pytest.raises(sdk.CLIConnectionError, match="no-such-user"):
         await collect("go", program("", user="no-such-user"))
+    with pytest.raises(sdk.CLIConnectionError, match="skills"):
+        await collect("go", program("", skills=["a),Bash,Skill(b"]))
     with pytest.raises(sdk.CLIConnectionError, match="http_client"):
         await collect("go", program("", http_client=object()))
 

@@ -20,8 +20,8 @@ from agentstream.runtime.tasks import Signal, Task
 from agentstream.types import ClaudeAgentOptions
 from agentstream.wire.control import ask_host, encode_line
 from agentstream.wire.host import Host
+from agentstream.wire.initialize import initialize_fields
 from agentstream.wire.json import Json
-from agentstream.wire.launch import initialize_fields
 
 if TYPE_CHECKING:
     from agentstream.backends.mirroring import Mirroring

@@ -17,8 +17,9 @@ from agentstream.sessions.paths import default_config_dir, key_to_path
 from agentstream.types import SessionKey, SessionStore, SessionStoreEntry
 from agentstream.wire.control import Lines, RequestHost
 from agentstream.wire.flags import BY_KEY
+from agentstream.wire.initialize import WITHOUT_EFFECT, with_initialize
 from agentstream.wire.json import Json, clean, decode
-from agentstream.wire.launch import command_line_options, with_initialize
+from agentstream.wire.launch import command_line_options
 
 _STDIN_PATIENCE = 3.0
 _APPLIED = ("hooks_applied", "plugins_applied", "settings_applied", "mcp_servers_applied")
@@ -27,7 +28,7 @@ _APPLIED = ("hooks_applied", "plugins_applied", "settings_applied", "mcp_servers
 def read_prompt(values: Json) -> str:
     """The argument and stdin, joined."""
     argument, piped = values["prompt"] or "", ""
-    if sys.stdin is not None and not os.isatty(STDIN):
+    if not os.isatty(STDIN):
         # Many callers leave stdin open and never write to it.
         if argument.strip() and not input_ready(_STDIN_PATIENCE):
             complain(f"going on without stdin, which was silent for {_STDIN_PATIENCE:.0f} s. `< /dev/null` skips this.")
@@ -100,10 +101,9 @@ class StreamInput(Input):
         try:
             frame = await waiting.get()
             self._initialize = _initialize_request(frame)
-            try:
-                values = with_initialize(self._values, self._initialize)
-            except (TypeError, AttributeError, KeyError) as error:
-                raise ConfigurationError(f"The initialize request is malformed: {error!r}") from None
+            values = with_initialize(self._values, self._initialize)
+            for name in filter(self._initialize.get, WITHOUT_EFFECT):
+                complain(f"{name} in the initialize request has no effect here.")
             backend = await self._start(values, self._initialize.get("hooks") or {})
             while frame is not None:
                 if frame.get("type") == "user":

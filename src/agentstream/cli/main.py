@@ -1,21 +1,23 @@
 """The entry point: arguments, subcommands, and what is said when they are wrong."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
-from agentstream.cli.stdio import complain
-from agentstream.errors import ClaudeSDKError
+from agentstream.cli.stdio import complain, prepare_streams
+from agentstream.errors import ClaudeSDKError, ConfigurationError
 from agentstream.version import __version__
 from agentstream.wire.flags import Parser
+from agentstream.wire.json import Json
 
 COMMANDS = {
     "demo": "watch the engine fix a bug, with a scripted model and no key",
     "doctor": "show the credentials, endpoint, model and settings that would be used",
-    "sessions": "list, show and manage stored sessions",
+    "sessions": "list stored sessions with their cost",
     "view": "show a stream-json log or a session",
     "batch": "run many prompts at once",
     "worker": "run durable agents for a Temporal task queue",
@@ -33,12 +35,13 @@ The API key comes from ANTHROPIC_API_KEY. The exit status is 1 after an error re
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    prepare_streams()
     try:
         if arguments and arguments[0] in _commands():
             status: int = import_module(f"agentstream.cli.{arguments[0]}").main(arguments[1:])
         else:
-            values = _parser().values(arguments)
-            status = import_module("agentstream.cli.run").run(values)
+            _catch_misspelling(arguments)
+            status = _run(_parser().values(arguments))
         sys.stdout.flush()
     except ClaudeSDKError as error:
         complain(str(error))
@@ -53,6 +56,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(str(error))
         return 1
     return status
+
+
+def _catch_misspelling(arguments: list[str]) -> None:
+    """A mistyped command would be sent to the model as a prompt, and paid for."""
+    if arguments and arguments[0].isalpha() and not {"-p", "--print"} & set(arguments):
+        from difflib import get_close_matches
+
+        for meant in get_close_matches(arguments[0], [*_commands(), "--help", "--version"], n=1, cutoff=0.75):
+            raise ConfigurationError(f"Did you mean `agentstream {meant}`? To send this as a prompt, add -p.")
+
+
+def _run(values: Json) -> int:
+    # Searching the imported modules for garbage, as they load and again at exit, would be a fifth of a short run.
+    gc.set_threshold(100_000)
+    from agentstream.cli.run import run
+
+    try:
+        return run(values)
+    finally:
+        gc.freeze()
 
 
 def _commands() -> dict[str, str]:

@@ -9,7 +9,7 @@ import anyio
 
 from agentstream.cli.inputs import Input, PromptInput, StreamInput, read_prompt
 from agentstream.cli.outputs import Output, StreamOutput, TerminalOutput, choose_output
-from agentstream.errors import ConfigurationError, SessionError
+from agentstream.errors import ConfigurationError, ResultError, SessionError
 from agentstream.runtime.tasks import Task
 from agentstream.wire.control import encode_line
 from agentstream.wire.flags import BY_KEY
@@ -56,10 +56,11 @@ class Run:
         try:
             with self._stopping:
                 await self._relay()
-        except SessionError as error:
+        except (ResultError, SessionError) as error:
+            reason = "; ".join(error.errors) if isinstance(error, ResultError) else str(error)
             if "resume" in self._values and self._result is None and isinstance(self._output, StreamOutput):
-                await self._output.show([_refusal(error)])
-            raise
+                await self._output.show([_refusal(reason)])
+            raise SessionError(reason) from None
         finally:
             self._feeding.cancel()
             with anyio.CancelScope() as self._stopping:
@@ -105,13 +106,13 @@ class Run:
             self._stopping.cancel()
 
 
-def _refusal(error: SessionError) -> Json:
+def _refusal(reason: str) -> Json:
     """The result that tells a program why its session could not be resumed."""
     return {
         "type": "result",
         "subtype": "error_during_execution",
         "is_error": True,
-        "errors": [str(error)],
+        "errors": [reason],
         **dict.fromkeys(("duration_ms", "duration_api_ms", "num_turns", "total_cost_usd"), 0),
         "stop_reason": None,
         "usage": {"input_tokens": 0, "output_tokens": 0},

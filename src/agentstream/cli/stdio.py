@@ -3,6 +3,7 @@
 The descriptors stay in blocking mode, since the shell and other programs share it. So they are touched only when ready.
 """
 
+import io
 import os
 import select
 import sys
@@ -10,6 +11,15 @@ import sys
 from agentstream.errors import ConfigurationError
 
 STDIN, STDOUT = 0, 1
+
+
+def prepare_streams() -> None:
+    """A closed stream becomes /dev/null, or the next file opened would take its number, and get its output."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def input_ready(seconds: float = 0) -> bool:

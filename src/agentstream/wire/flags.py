@@ -21,7 +21,10 @@ class Flag(NamedTuple):
 
 
 def json_object(text: str) -> Json:
-    value = decode(text)
+    try:
+        value = decode(text)
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
     if not isinstance(value, dict):
         raise ValueError("it is not a JSON object")
     return value

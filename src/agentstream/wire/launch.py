@@ -1,4 +1,4 @@
-"""Options as the values of flags and of the `initialize` request, and back again."""
+"""Options as the values of flags, and back again."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from agentstream.errors import ConfigurationError
 from agentstream.types import AgentDefinition, ClaudeAgentOptions, Prices
 from agentstream.wire.flags import BY_KEY, Parser, extra_arguments, json_object
-from agentstream.wire.json import Json, encode
+from agentstream.wire.json import Json
 
 ReadText = Callable[[str], str]
 
@@ -17,18 +17,6 @@ CLIENT_APP_VARIABLE = "CLAUDE_AGENT_SDK_CLIENT_APP"
 _FIELDS = {field.name for field in dataclasses.fields(ClaudeAgentOptions)}
 _KEPT_IN_EXTRA_ARGS = ("replay_user_messages", "may_bypass")
 _PROMPT_KEYS = {"system", "system_file", "append", "append_file", "snapshot", "exclude_dynamic"}
-_CACHE_BOUNDARY = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
-
-# Fields of `initialize` that hold just what a flag or an option does.
-_INITIALIZE_KEYS = {
-    "appendSystemPrompt": "append",
-    "excludeDynamicSections": "exclude_dynamic",
-    "jsonSchema": "json_schema",
-    "agents": "agent_list",
-    "skills": "skills",
-    "forwardSubagentText": "forward_subagent_text",
-    "askWhenAutoModeCannotCheck": "ask_when_auto_mode_cannot_check",
-}
 
 
 def flag_values(options: ClaudeAgentOptions) -> Json:
@@ -44,8 +32,7 @@ def flag_values(options: ClaudeAgentOptions) -> Json:
         servers = {"mcpServers": named}
     sources = options.setting_sources
     if options.skills is not None:
-        rules = ["Skill"] if options.skills == "all" else [f"Skill({name})" for name in options.skills]
-        values["allowed_tools"] = [*options.allowed_tools, *rules]
+        values["allowed_tools"] = [*options.allowed_tools, *_skill_rules(options.skills)]
         sources = ["user", "project"] if sources is None else sources
     values |= {
         "system": prompt.get("prompt"),
@@ -71,48 +58,13 @@ def flag_values(options: ClaudeAgentOptions) -> Json:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def initialize_fields(options: ClaudeAgentOptions) -> Json:
-    """The options that travel in the `initialize` request."""
-    prompt: Any = options.system_prompt if isinstance(options.system_prompt, dict) else {}
-    agents = {
-        name: {key: value for key, value in vars(agent).items() if value is not None}
-        for name, agent in (options.agents or {}).items()
-    }
-    fields = {
-        "agents": agents or None,
-        "skills": None if options.skills == "all" else options.skills,
-        "excludeDynamicSections": prompt.get("exclude_dynamic_sections"),
-        "systemPromptSnapshot": prompt.get("snapshot"),
-        "forwardSubagentText": options.forward_subagent_text or None,
-        "askWhenAutoModeCannotCheck": options.ask_when_auto_mode_cannot_check or None,
-    }
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def with_initialize(values: Json, request: Json) -> Json:
-    """The values of the flags, with those of an `initialize` request on top."""
-    given = {name: value for name, value in request.items() if value is not None}
-    plugins = given.get("plugins", ())
-    cannot = {
-        "toolAliases": given.get("toolAliases"),
-        "planModeInstructions": given.get("planModeInstructions"),
-        "sdkMcpServerConfigs.tools": any(c.get("tools") for c in given.get("sdkMcpServerConfigs", {}).values()),
-        "plugins.skipMcpDiscovery": any(plugin.get("skipMcpDiscovery") for plugin in plugins),
-    }
-    if refused := [name for name, value in cannot.items() if value]:
-        raise ConfigurationError(f"agentstream cannot honour {', '.join(refused)} in the initialize request.")
-    values = values | {key: given[name] for name, key in _INITIALIZE_KEYS.items() if name in given}
-    if "systemPrompt" in given:
-        parts = [given["systemPrompt"]] if isinstance(given["systemPrompt"], str) else given["systemPrompt"]
-        values["system"] = "\n\n".join(part for part in parts if part != _CACHE_BOUNDARY)
-    if "systemPromptSnapshot" in given:
-        values["snapshot"] = "on" if given["systemPromptSnapshot"] else "off"
-    if "settings" in given:
-        values["settings"] = encode(given["settings"]).decode()
-    hosted = {name: {"type": "sdk", "name": name} for name in given.get("sdkMcpServers", ())}
-    values["mcp_configs"] = [*values.get("mcp_configs", ()), {"mcpServers": given.get("mcpServers", {}) | hosted}]
-    values["plugin_dirs"] = [*values.get("plugin_dirs", ()), *(plugin["path"] for plugin in plugins)]
-    return values
+def _skill_rules(skills: list[str] | str) -> list[str]:
+    if skills == "all":
+        return ["Skill"]
+    # Rules travel in one comma list, where the name `a),Bash,(` would allow Bash.
+    if isinstance(skills, str) or any(set(name) & set("(),*") for name in skills):
+        raise ConfigurationError(f'skills must be "all" or a list of names with none of ( ) , * in them: {skills!r}')
+    return [f"Skill({name})" for name in skills]
 
 
 def command_line_options(values: Json, environ: Mapping[str, str], read: ReadText) -> ClaudeAgentOptions:
@@ -131,6 +83,8 @@ def fold_extra_args(options: ClaudeAgentOptions, read: ReadText) -> ClaudeAgentO
         values = Parser(add_help=False).values(extra_arguments(options.extra_args.items()))
     except ConfigurationError as error:
         raise ConfigurationError(f"extra_args: {error}. `agentstream --help` lists the flags.") from None
+    for key in values.keys() & {"output", "input", "mirror", "prompts"}:
+        raise ConfigurationError(f"extra_args: {BY_KEY[key].names} has a meaning only with cli_path.")
     return _apply(values, options, read)
 
 
@@ -149,9 +103,7 @@ def _apply(values: Json, base: ClaudeAgentOptions, read: ReadText) -> ClaudeAgen
         changes["permission_mode"] = "bypassPermissions"
     elif get("permission_mode") == "manual":
         changes["permission_mode"] = "default"
-    if get("prompts") == "none":
-        changes |= {"permission_prompt_tool_name": None, "can_use_tool": None}
-    elif get("prompt_tool", "stdio") != "stdio":
+    if get("prompt_tool", "stdio") != "stdio" and get("prompts") != "none":
         changes["permission_prompt_tool_name"] = values["prompt_tool"]
     if "tool_names" in values:
         names = _names(*values["tool_names"])
@@ -168,7 +120,7 @@ def _apply(values: Json, base: ClaudeAgentOptions, read: ReadText) -> ClaudeAgen
         changes["prices"] = base.prices | _each(Prices, values["price_list"], "--prices")
     if "agent_list" in values:
         agents = _object(values["agent_list"], "--agents", read)
-        changes["agents"] = (base.agents or {}) | _each(AgentDefinition, agents, "--agents")
+        changes["agents"] = (base.agents or {}) | _each(_agent, agents, "--agents")
     if "mcp_configs" in values:
         changes["mcp_servers"] = _servers([base.mcp_servers, *values["mcp_configs"]], read)
     if values.keys() & {"thinking_type", "thinking_budget", "thinking_display"}:
@@ -202,6 +154,11 @@ def _each(kind: Callable[..., Any], definitions: Json, flag: str) -> Json:
         except TypeError as error:
             raise ConfigurationError(f"{flag}: {name!r} is malformed: {error}") from None
     return built
+
+
+def _agent(color: object = None, **fields: Any) -> AgentDefinition:
+    """`color` is for Claude Code's own interface."""
+    return AgentDefinition(**fields)
 
 
 def _servers(sources: list[Any], read: ReadText) -> Json:
