@@ -198,3 +198,18 @@ async def test_disconnect_in_mid_turn_ends_the_readers_loop(model, tmp_path):
     messages = await reader
     assert tool_results(messages)[0].is_error
     assert only(sdk.ResultMessage, messages)[0].terminal_reason == "aborted_tools"
+
+
+async def test_the_task_list_survives_compaction_and_a_resume(model):
+    model.script(
+        tool_use("TaskCreate", subject="A", description="a"),
+        text("made"),
+        text("gist"),
+        tool_use("TaskList"),
+        text("ok"),
+    )
+    async with sdk.ClaudeSDKClient(model.options()) as client:
+        await turn(client, "go")
+        session = (await turn(client, "/compact"))[-1].session_id
+    async with sdk.ClaudeSDKClient(model.options(resume=session)) as client:
+        assert tool_results(await turn(client, "more"))[0].content == "#1 [pending] A"

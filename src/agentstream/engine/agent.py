@@ -13,6 +13,7 @@ from agentstream.engine.turn import Turn
 from agentstream.model.exchange import Prefix, Reply
 from agentstream.model.history import tool_result
 from agentstream.sessions.transcript import Transcript
+from agentstream.tools import task_list
 from agentstream.tools.base import Output, Tool
 from agentstream.tools.media import recount
 from agentstream.tools.registry import BUILT_IN
@@ -131,6 +132,13 @@ class Agent:
         self.conversation.add_user(content, uuid, isMeta=True)
         self.emit_user(content, uuid, isSynthetic=True)
         self.turn.num_turns += 1
+
+    def save_task_list(self) -> None:
+        """Put the task list in the main transcript if it has changed, so that a resume finds it."""
+        board = self.session.tool_state.get(task_list.STATE)
+        if board is not None and not self.role and (state := encode(board)) != self.conversation.saved_task_list:
+            self.conversation.saved_task_list = state
+            self.conversation.mark("agentstream_task_list", state=board)
 
     def recount_media(self, messages: Iterable[Json]) -> None:
         """Tell the tools which images and documents the history holds, since a request has room for only so many."""

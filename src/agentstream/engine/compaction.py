@@ -76,6 +76,7 @@ async def compact(agent: Agent, trigger: str, instructions: str | None, keep_fro
     brief(agent)
     _keep(agent, kept)
     agent.recount_media(kept)
+    agent.save_task_list()
     agent.nested_memory = NestedMemory(session.config)
     await conversation.transcript.commit()
 

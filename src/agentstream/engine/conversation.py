@@ -42,7 +42,7 @@ def reminder(text: str) -> Json:
 class Conversation:
     """Whatever the model is to see goes through here, so that a resume rebuilds the same requests."""
 
-    __slots__ = ("history", "prefix", "prefix_key", "tokens", "told", "transcript")
+    __slots__ = ("history", "prefix", "prefix_key", "saved_task_list", "tokens", "told", "transcript")
 
     def __init__(self, transcript: Transcript) -> None:
         self.transcript = transcript
@@ -52,6 +52,7 @@ class Conversation:
         """A digest of the options that the prefix was made from."""
         self.told: dict[str, str] = {}
         """The last thing that the model was told on each topic."""
+        self.saved_task_list = b""
         self.tokens = 0
         """The size of the context: the API's last count, plus an estimate of what has been added since."""
 
@@ -105,7 +106,7 @@ class Conversation:
     def restart(self, metadata: Json) -> None:
         """Begin again after a compaction. The summary is to be added next."""
         self.mark("compact_boundary", compactMetadata=metadata)
-        self.history, self.told, self.tokens = History(), {}, 0
+        self.history, self.told, self.tokens, self.saved_task_list = History(), {}, 0, b""
 
     def _add(self, blocks: list[Json]) -> None:
         self.history.add_user(blocks)

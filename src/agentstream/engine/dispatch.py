@@ -91,6 +91,7 @@ async def _run_batch(agent: Agent, batch: list[Answer]) -> None:
         for answer in batch:
             if answer.output is not None:
                 agent.answer(answer.id, answer.output, refused=answer.refused)
+        agent.save_task_list()
 
 
 async def _prepare(agent: Agent, answer: Answer) -> Tool[Any] | None:

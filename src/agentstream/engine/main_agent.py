@@ -53,7 +53,7 @@ class MainAgent:
         agent = Agent(session, session.transcript, model)
         if not entries:
             return cls(session, agent, tools, None, resumed=False)
-        deferred = restore(agent.conversation, entries)
+        deferred = restore(agent.conversation, entries, session.tool_state)
         agent.recount_media(entry["message"] for entry in entries if entry["type"] == "user")
         return cls(session, agent, tools, deferred, resumed=True)
 

@@ -1,14 +1,17 @@
 """Rebuilding a conversation from the entries of its transcript, whoever wrote them."""
 
+import msgspec
+
 from agentstream.engine.conversation import Conversation, estimate_tokens, reminder
 from agentstream.engine.ledger import total_tokens
 from agentstream.model.exchange import Prefix
+from agentstream.tools import task_list
 from agentstream.wire.json import Json, as_blocks, encode
 
 SYNTHETIC_MODEL = "<synthetic>"
 
 
-def restore(conversation: Conversation, entries: list[Json]) -> Json | None:
+def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -> Json | None:
     """Fill an empty conversation. Returns the call that a hook deferred, if it is still waiting."""
     messages: list[Json] = []
     replies: dict[str, Json] = {}
@@ -35,6 +38,8 @@ def restore(conversation: Conversation, entries: list[Json]) -> Json | None:
                 while messages and messages[-1]["role"] == "user":
                     messages.pop()
                 signed_from = min(signed_from, len(messages))
+            case "system", "agentstream_task_list":
+                tool_state[task_list.STATE] = msgspec.convert(entry["state"], task_list.Board)
             case "system", "agentstream_undeferred":
                 deferred = None
 

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
+
 from agentstream.tools.base import Input, Output, described
 from agentstream.tools.presenting import PresentingTool
 from agentstream.tools.workspace import Call
@@ -10,16 +12,20 @@ from agentstream.wire.json import Json
 _UNKNOWN = "There is no task with that id."
 
 
-class Board:
-    def __init__(self) -> None:
-        self.tasks: dict[str, Json] = {}
-        self.links: list[tuple[str, str]] = []
-        """Pairs of ids: the first blocks the second."""
-        self.created = 0
+STATE = "task_list"
+
+
+class Board(msgspec.Struct):
+    """Its fields are stored in transcripts."""
+
+    tasks: dict[str, Json] = msgspec.field(default_factory=dict)
+    links: list[tuple[str, str]] = msgspec.field(default_factory=list)
+    """Pairs of ids: the first blocks the second."""
+    created: int = 0
 
     @classmethod
     def of(cls, call: Call) -> "Board":
-        board: Board = call.workspace.shared.setdefault("task_list", cls())
+        board: Board = call.workspace.shared.setdefault(STATE, cls())
         return board
 
     def view(self, task_id: str, *fields: str) -> Json:
