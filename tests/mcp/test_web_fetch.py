@@ -138,6 +138,14 @@ async def test_kinds_of_text(fetch, site):
     assert [result_text(result) for result in results] == ["café"] * len(pages)
 
 
+async def test_a_long_numbered_list_keeps_its_numbers(fetch, site):
+    site.pages["/"] = 200, HTML, b"<ol>" + b"<li>step</li>" * 600
+
+    (result,) = await fetch(site.url())
+
+    assert result_text(result).endswith("600. step")
+
+
 async def test_a_long_page_is_read_in_parts_from_one_download(fetch, site):
     page = "".join(f"{n:09}\n" for n in range(4000))
     site.pages["/"] = 200, {}, page.encode()

@@ -74,7 +74,7 @@ class HttpChannel(Channel):
             if message.get("method") == INITIALIZED:  # Nothing may overtake it.
                 await self._deliver(message)
             else:
-                group.start_soon(self._deliver, message)
+                self._start(group, self._deliver, message)
 
     async def _deliver(self, message: Json) -> None:
         """A failure costs this one request."""

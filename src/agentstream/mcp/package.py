@@ -35,8 +35,8 @@ class ObjectChannel(Channel):
             create_client_server_memory_streams() as ((incoming, outgoing), theirs),
             anyio.create_task_group() as group,
         ):
-            group.start_soon(self._serve, *theirs)
-            group.start_soon(self._read, incoming)
+            self._start(group, self._serve, *theirs)
+            self._start(group, self._read, incoming)
             with self._open:
                 while True:
                     message = mcp_types.jsonrpc_message_adapter.validate_python(await self._next(), by_name=False)

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from agentstream.runtime.tasks import Signal, Task
 from agentstream.wire.host import Host
@@ -114,6 +116,7 @@ class Channel(Link):
         self._outcomes: dict[str | int, Json | ServerError] = {}
         self._outgoing: deque[Json] = deque()
         self._queued = Signal()
+        self._started: list[Any] = []
         self._open = anyio.CancelScope()
         """Around the conversation in `_carry`. A failure or `close` cancels only this, so that a goodbye can follow."""
         self._task = Task(self._run)
@@ -129,6 +132,14 @@ class Channel(Link):
             self._fail(ServerError(describe(error)))
         finally:
             self._fail(ServerError("The server closed the connection"))
+            for coroutine in self._started:
+                coroutine.close()
+
+    def _start(self, group: TaskGroup, function: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
+        """`start_soon`, without the "never awaited" warning that it gives if `asyncio.run` ends just then."""
+        coroutine = function(*arguments)
+        self._started = [*(other for other in self._started if other.cr_frame), coroutine]
+        group.start_soon(lambda: coroutine)
 
     async def request(self, message: Json) -> Json:
         key = message["id"]

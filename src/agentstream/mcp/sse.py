@@ -21,7 +21,7 @@ class SseChannel(HttpChannel):
         def find_endpoint(event: httpx2.ServerSentEvent) -> None:
             if event.event == "endpoint" and self._endpoint is None:
                 self._endpoint = self._own(self._url.join(event.data))
-                group.start_soon(self._write, group)
+                self._start(group, self._write, group)
 
         try:
             async with self._exchange("GET", self._url, {"accept": EVENTS}) as response:

@@ -35,7 +35,7 @@ class StdioChannel(Channel):
         try:
             with self._open:
                 async with anyio.create_task_group() as group:
-                    group.start_soon(self._write)
+                    self._start(group, self._write)
                     await self._listen()
                     group.cancel_scope.cancel()
         finally:
@@ -46,8 +46,8 @@ class StdioChannel(Channel):
 
     async def _listen(self) -> None:
         async with anyio.create_task_group() as group:
-            group.start_soon(self._read_stderr)
-            group.start_soon(self._watch, group.cancel_scope)
+            self._start(group, self._read_stderr)
+            self._start(group, self._watch, group.cancel_scope)
             await self._read()
             group.cancel_scope.deadline = anyio.current_time() + _LAST_WORDS
 

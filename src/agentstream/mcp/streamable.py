@@ -82,7 +82,7 @@ class StreamableChannel(HttpChannel):
                 self._require_success(response)
                 await read_body(response, MAX_MESSAGE_BYTES)
         if message.get("method") == INITIALIZED:
-            self._group.start_soon(self._listen)
+            self._start(self._group, self._listen)
 
     async def _ask(self, request: Json, scope: anyio.CancelScope) -> None:
         position = _Position()

@@ -1,17 +1,15 @@
 """WebFetch: a web page as text, a part at a time."""
 
-import codecs
 import time
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import anyio
 
 from agentstream.model.http import imported
-from agentstream.runtime.offload import BIG, offload
 from agentstream.tools import media
 from agentstream.tools.base import BuiltinTool, Input, Output, ToolError, described
 from agentstream.tools.workspace import Call, Workspace
-from agentstream.wire.json import Json, clean, text_block
+from agentstream.wire.json import Json, text_block
 
 if TYPE_CHECKING:
     from agentstream.tools.web_request import Download
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
 _PART = 30_000
 _SECONDS = 60
 _PAGES_KEPT = 4
-_PDF = b"%PDF-"
-_HTML = ("text/html", "application/xhtml+xml")
 
 
 class WebFetchInput(Input):
@@ -66,8 +62,9 @@ class WebFetch(BuiltinTool[WebFetchInput]):
 
     async def _page(self, arguments: WebFetchInput, workspace: Workspace) -> _Page:
         """A long page is kept, so that its parts fit together. A call without an offset always fetches afresh."""
-        await imported("agentstream.tools.web_request")
+        await imported("agentstream.tools.web_text")
         from agentstream.tools.web_request import check_rules, download
+        from agentstream.tools.web_text import page_text
 
         kept: dict[str, _Page] = workspace.shared.setdefault(self.name, {})
         if arguments.offset and (page := kept.get(arguments.url)):
@@ -78,7 +75,7 @@ class WebFetch(BuiltinTool[WebFetchInput]):
         try:
             with anyio.fail_after(_SECONDS):
                 got = await download(arguments.url.strip(), workspace)
-                text = await offload(BIG if got.media_type in _HTML else len(got.body), _as_text, got)
+                text = await page_text(got, workspace.children)
         except TimeoutError:
             raise ToolError(f"The page took longer than {_SECONDS} seconds.") from None
         if got.status >= 300:
@@ -105,34 +102,13 @@ def _part(whole: str, start: int) -> str:
 
 
 async def _attach(got: "Download", offset: int, workspace: Workspace) -> tuple[str, Json]:
-    if got.body.startswith(_PDF):
+    if got.is_pdf:
         block, first, last, total = await media.pdf_block(got.body, f"{offset + 1}-", workspace)
         rest = f" Read on with offset={last}." if last < total else ""
         return f"(Pages {first} to {last} of {total}.{rest})", block
     if got.media_type.startswith("image/"):
         return "(An image.)", (await media.image_block(got.body, workspace))[0]
     raise ToolError(f"The page is not text, an image or a PDF ({got.media_type or 'no type'}, {len(got.body)} bytes).")
-
-
-def _as_text(got: "Download") -> str | None:
-    if got.body.startswith(_PDF):
-        return None
-    if got.media_type in _HTML:
-        from agentstream.tools.web_markdown import declared_charset, to_markdown
-
-        return to_markdown(_decoded(got.body, got.charset or declared_charset(got.body)), got.visited[-1])
-    if got.media_type.startswith(("image/", "audio/", "video/")) and "+xml" not in got.media_type:
-        return None
-    text = _decoded(got.body, got.charset)
-    return None if "\0" in text and not got.media_type.startswith("text/") else text
-
-
-def _decoded(body: bytes, charset: str | None) -> str:
-    try:
-        marked = body.startswith(codecs.BOM_UTF8)
-        return clean(body.decode("utf-8-sig" if marked or not charset else charset, "replace"))
-    except (LookupError, ValueError):
-        return body.decode(errors="replace")
 
 
 WEB_FETCH = WebFetch()

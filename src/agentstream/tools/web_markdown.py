@@ -1,32 +1,25 @@
-"""HTML as Markdown. Slow to import and to run, so both are done in a thread."""
+"""A program that turns HTML on its input into Markdown. Its argument is the page's URL.
 
+In a thread, a large page would stall the event loop, and a malformed one could run on for minutes after its call ended.
+"""
+
+import gc
 import re
+import sys
 from contextlib import suppress
 from urllib.parse import urljoin
 
-from bs4 import BeautifulSoup, Tag
-from bs4.dammit import EncodingDetector
+from bs4 import BeautifulSoup
 from markdownify import MarkdownConverter
 
-from agentstream.runtime.offload import checkpoint
-
 _UNSEEN = ("script", "style", "template", "svg", "iframe")
-
-
-class _Soup(BeautifulSoup):
-    def pushTag(self, tag: Tag) -> None:
-        checkpoint()  # Parsing a large page takes seconds, which a cancelled call should not go on spending.
-        super().pushTag(tag)
-
-
-def declared_charset(html: bytes) -> str | None:
-    return EncodingDetector.find_declared_encoding(html, is_html=True)
+_LONG_LIST = 500
 
 
 def to_markdown(html: str, url: str) -> str:
     html = re.sub(r"<\?[^<>]*>", "", html)  # An XML declaration would be taken for text.
     # The leading tag keeps Beautiful Soup from warning about input that looks like XML, a URL or a file name.
-    soup = _Soup(f"<html>{html}", "html.parser")
+    soup = BeautifulSoup(f"<html>{html}", "html.parser")
     for element in soup.find_all(_UNSEEN):
         element.clear()
     base = soup.find("base", href=True)
@@ -37,6 +30,11 @@ def to_markdown(html: str, url: str) -> str:
             if target := str(element.get(attribute, "")).strip():
                 with suppress(ValueError):
                     element[attribute] = "" if target.startswith(("data:", "javascript:")) else urljoin(url, target)
+    for numbered in soup.find_all("ol"):
+        if len(items := numbered.find_all("li", recursive=False)) > _LONG_LIST:
+            numbered.name = "ul"  # The converter would count the earlier items again for each one.
+            for number, item in enumerate(items, 1):
+                item.insert(0, f"{number}. ")
     if title := soup.find("title"):
         title.name = "h1"
     converter = MarkdownConverter(heading_style="ATX", bullets="-", escape_underscores=False, escape_asterisks=False)
@@ -44,3 +42,8 @@ def to_markdown(html: str, url: str) -> str:
         return converter.convert_soup(soup).strip()
     except RecursionError:  # Hundreds of unclosed tags.
         return soup.get_text("\n", strip=True)
+
+
+if __name__ == "__main__":
+    gc.disable()
+    sys.stdout.buffer.write(to_markdown(sys.stdin.buffer.read().decode(), sys.argv[1]).encode(errors="replace"))

@@ -35,6 +35,10 @@ class Download(NamedTuple):
     charset: str | None
     body: bytes
 
+    @property
+    def is_pdf(self) -> bool:
+        return self.body.startswith(b"%PDF-")
+
 
 def check_rules(url: str, approved: str, workspace: Workspace) -> None:
     """The approval of a call covers its host alone. A redirect elsewhere must be allowed in its own right."""
