@@ -166,6 +166,9 @@ def test_no_denied_program_runs(project, rng):
         verdict = project.bash(command, allow=["Bash"], deny=["Bash(touch *)"])
         verdicts[verdict] += 1
         if verdict == "ALLOW":
+            # A script file left by an earlier command would be a way round that no rule claims to stop.
+            shutil.rmtree(project.cwd)
+            project.cwd.mkdir()
             run(project, f"PATH={stand_in.parent}:$PATH\n{command}")
             assert not (project.root / "ran").exists(), command
     print(verdicts)

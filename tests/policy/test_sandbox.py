@@ -9,10 +9,11 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anyio
 import pytest
-from support import collect, on_both_loops, result_text, tool_results
+from support import collect, eventually, on_both_loops, result_text, tool_results
 
-from agentstream import ConfigurationError
+from agentstream import ConfigurationError, query
 from agentstream.testing import text, tool_use
 
 
@@ -195,6 +196,30 @@ async def test_leaving_the_sandbox_needs_permission(project, run):
     commands = ["touch ../outside/excluded", "touch ../outside/mixed; ls"]
     await run(leave, *commands, sandbox={"excludedCommands": ["touch"]}, allowed_tools=["Bash"])
     assert sorted(os.listdir(project.outside)) == ["excluded", "left", "notes.txt"]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+async def test_commits_work(project, run):
+    project.commit("a.txt")
+    (result,) = await run("git add sub && git -c user.name=n -c user.email=e commit -qm More && git log --format=%s")
+    assert result_text(result) == "More\nAdd files"
+
+
+@on_both_loops
+async def test_a_cancelled_run_leaves_nothing_behind(project, model):
+    model.script(tool_use("Bash", command="touch $TMPDIR/x; echo $TMPDIR > x; mv x started; sleep 60"))
+    sandbox = {"enabled": True, "network": {"allowedDomains": ["127.0.0.1:1"]}}
+
+    async def read():
+        async for _ in query(prompt="go", options=model.options(cwd=project.cwd, sandbox=sandbox)):
+            pass
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(read)
+        await eventually((project.cwd / "started").exists)
+        group.cancel_scope.cancel()
+    scratch = (project.cwd / "started").read_text().strip()
+    await eventually(lambda: not os.path.exists(scratch) and not (project.cwd / ".claude").exists())
 
 
 async def test_without_auto_allow_the_rules_decide(run):

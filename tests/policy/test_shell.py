@@ -149,7 +149,8 @@ def test_deny_rules_leave_other_commands_alone(project, command):
 
 
 @each(r"""
-    $X a • {touch,a} • $(echo touch) a • /usr/bin/tou?h a • eval "$X" • echo touch a | sh • $'\x74ouch' a • bash <(echo touch a)
+    $X a • {touch,a} • $(echo touch) a • /usr/bin/tou?h a • eval "ls $X" • echo touch a | sh • $'\x74ouch' a • bash <(echo touch a)
+    echo ${x:-$(! case a in a) touch a;; esac)} • echo "${x:-'$"(touch a)'}" • x=$¶touch a • ls >& '$(touch a)' • sh <<E¶ls $X¶E • echo ${x:-<(touch a)}
 """)
 def test_what_cannot_be_checked_against_a_deny_rule_asks(project, command):
     assert project.bash(command, deny=["Bash(touch *)"], allow=["Bash"]) == "ASK"

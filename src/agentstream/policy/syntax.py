@@ -14,7 +14,7 @@ MAX_WORDS = 2_000
 MAX_NESTING = 8
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(\[.*\])?\+?=|\0\+?=", re.ASCII)
-_RESERVED = {"!", "{", "}", "[[", "case", "coproc", "do", "done", "elif", "else", "fi", "for", "if", "then", "while"}
+_RESERVED = {"!", "{", "}", "[[", "coproc", "do", "done", "elif", "else", "fi", "for", "if", "then", "while"}
 
 
 @dataclass(slots=True)
@@ -165,6 +165,8 @@ class _Reader:
         elif not operator.startswith("<<") and not (operator.endswith("&") and target.text in ("0", "1", "2", "-")):
             if operator.endswith("&") or len(words) > 1 or target.glob:
                 self._script.obstacle = "an unusual redirection"
+            if operator.endswith("&") and not re.fullmatch(r"[\w./-]+", target.text):
+                self._script.unreadable = "bash expands the target of `>&` twice"
             if target.text not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
                 (command.reads if operator == "<" else command.writes).extend(words)
 
@@ -176,6 +178,9 @@ class _Reader:
         program = command.words[0]
         if (program.glob and program.text not in ("[", "[[")) or UNKNOWN in program.text.rpartition("/")[2]:
             self._script.hides_program = True
+        if program.text == "case":
+            # tree-sitter has missed the keyword, as it does after `!`, and may end a substitution at a pattern's `)`.
+            self._script.unreadable = "it cannot be parsed"
         if program.glob or program.text in _RESERVED:
             self._script.obstacle = self._script.obstacle or "a keyword or glob in place of a program"
         for launched in launches(command.words, command.input):
@@ -184,6 +189,7 @@ class _Reader:
             self._spend(1 if isinstance(launched, str) else len(launched) + 1)
             if isinstance(launched, str):
                 self._script.obstacle = "a nested shell"
+                self._script.hides_program |= UNKNOWN in launched
                 self._read(launched.replace(UNKNOWN, "${_}"), depth + 1)
             elif launched:
                 self._add(Command(command.after, words=launched, input=command.input, indirect=True), depth + 1)

@@ -195,7 +195,7 @@ class Tokens:
             if re.search(r"(?<![ \t])\\\n|^[ \t]*\\\n", text, re.MULTILINE):
                 raise Unreadable("it has an unusual here-document")  # Joined lines could spell the delimiter.
             yield from self._scan(node, start, end)
-        yield Token("input", text)
+        yield Token("input", text + UNKNOWN if expands and re.search(r"[$`\\]", text) else text)
 
     def _mask(self, node: "Node", start: int, end: int) -> Generator[Token, None, str]:
         """Returns the text with UNKNOWN for each expansion, and yields the scripts that they run."""
@@ -227,6 +227,9 @@ class Tokens:
         while stack:
             inner = stack.pop()
             text = self._source[inner.start_byte : inner.end_byte].lstrip() if inner.type in _SUBSTITUTIONS else b""
+            if inner.type == "arithmetic_expansion":
+                pieces.append(self._source[start : inner.start_byte])
+                start = inner.children[0].end_byte
             if not text:
                 stack += reversed(inner.children)
             elif text.endswith(b")"):
@@ -238,6 +241,7 @@ class Tokens:
         for match in _BACKQUOTED.finditer(rest):
             if match[1]:
                 yield Token("script", re.sub(r"\\([$`\\])", r"\1", match[1]))
-        missed = r"`|\$\((?!\()" + ("" if node.type in ("heredoc_body", "arithmetic_expansion") else r"|[<>]\(")
-        if re.search(missed, _BACKQUOTED.sub(" ", rest)):
+        # Within "${x:-...}", bash drops quotes between a dollar sign and its parenthesis.
+        missed = r"""`|\$["']*\(""" + ("" if node.type in ("heredoc_body", "arithmetic_expansion") else r"|[<>]\(")
+        if re.search(missed, _BACKQUOTED.sub(" ", rest.replace("\\\n", ""))):
             raise Unreadable("it has a substitution that cannot be parsed")

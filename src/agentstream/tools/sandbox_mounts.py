@@ -102,6 +102,7 @@ class Layout:
         protected = [os.path.join(folder, name) for folder in {*self._writable, permissions.home} for name in _FROZEN]
         protected += [path for folder in working if os.path.isfile(path := f"{folder}/.git")]
         protected = [*filter(os.path.lexists, protected), f"{permissions.cwd}/.claude"]
+        protected += [f"{folder}/.git/hooks" for folder in working if os.path.isdir(f"{folder}/.git")]
         if not is_within(permissions.cwd, permissions.config_dir):
             protected.append(permissions.config_dir)
         denied = self._regions(filesystem.get("denyWrite", ())) + permissions.restricted("deny", "Edit")
@@ -128,7 +129,8 @@ class Layout:
         patterns = [region for region in candidates if region.pattern]
         for anchor in {region.anchor for region in patterns}:
             here = [region for region in patterns if region.anchor == anchor]
-            paths += [entry.path for entry in self._budget.walk(anchor) if covering(here, entry.path)]
+            fitting = {entry.path for entry in self._budget.walk(anchor) if covering(here, entry.path)}
+            paths += [path for path in fitting if os.path.dirname(path) not in fitting]
         return {*filter(None, map(resolve, paths))}
 
     def _mode(self, path: str) -> str:
