@@ -157,8 +157,12 @@ from agentstream.wire.parse import parse_message
 
 if TYPE_CHECKING:
     from agentstream.compat import override_sdk
+    from agentstream.fleet.batch import BatchReport, run_batch
+    from agentstream.fleet.jobs import Job, JobResult, read_jobs
     from agentstream.mcp.annotations import ToolAnnotations
     from agentstream.mcp.sdk import SdkMcpTool, create_sdk_mcp_server, tool
+    from agentstream.model.budget import Budget
+    from agentstream.model.limiter import RateLimiter
     from agentstream.observe.logs import LogError, read_log
     from agentstream.observe.page import render_html
     from agentstream.observe.running import RunError, query_sync, run, run_sync
@@ -194,6 +198,10 @@ if TYPE_CHECKING:
 
 # Modules that are imported when one of their names is first used.
 _LAZY = {
+    "agentstream.fleet.batch": ("run_batch", "BatchReport"),
+    "agentstream.fleet.jobs": ("Job", "JobResult", "read_jobs"),
+    "agentstream.model.limiter": ("RateLimiter",),
+    "agentstream.model.budget": ("Budget",),
     "agentstream.observe.telemetry": ("instrument", "uninstrument"),
     "agentstream.observe.page": ("render_html",),
     "agentstream.observe.terminal": ("Printer",),
@@ -237,6 +245,8 @@ __all__ = [
     "AssistantMessage",
     "BackgroundTaskSummary",
     "BaseHookInput",
+    "BatchReport",
+    "Budget",
     "CLIConnectionError",
     "CLIJSONDecodeError",
     "CLINotFoundError",
@@ -268,6 +278,8 @@ __all__ = [
     "HookJSONOutput",
     "HookMatcher",
     "InMemorySessionStore",
+    "Job",
+    "JobResult",
     "LogError",
     "McpSdkServerConfig",
     "McpServerConfig",
@@ -312,6 +324,7 @@ __all__ = [
     "RateLimitInfo",
     "RateLimitStatus",
     "RateLimitType",
+    "RateLimiter",
     "ResultError",
     "ResultMessage",
     "RunError",
@@ -409,11 +422,13 @@ __all__ = [
     "project_key_for_directory",
     "query",
     "query_sync",
+    "read_jobs",
     "read_log",
     "rename_session",
     "rename_session_via_store",
     "render_html",
     "run",
+    "run_batch",
     "run_sync",
     "serialize_message",
     "summarize",
