@@ -9,9 +9,9 @@ from typing import Any, get_args
 
 from agentstream.config.environment import variable_problem
 from agentstream.errors import ConfigurationError
-from agentstream.types import ClaudeAgentOptions, EffortLevel, HookEvent, PermissionMode
+from agentstream.policy.permissions import MODES
+from agentstream.types import ClaudeAgentOptions, EffortLevel, HookEvent
 
-MODES: tuple[str, ...] = get_args(PermissionMode)
 EFFORTS: tuple[str, ...] = get_args(EffortLevel)
 HOOK_EVENTS: tuple[str, ...] = get_args(HookEvent)
 SCOPES = ("user", "project", "local")
@@ -155,6 +155,8 @@ _OPTIONS: dict[str, Check] = {
         "a dict of Prices, none of them negative",
     ),
     "extra_body": _DICT,
+    "budget": (lambda value: hasattr(value, "reserve"), "a Budget, such as Budget(5.00)"),
+    "rate_limiter": (lambda value: hasattr(value, "refused"), "a RateLimiter"),
 }
 _AGENT: dict[str, Check] = {
     "description": _TEXT,

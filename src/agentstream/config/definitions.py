@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from agentstream.config.checks import EFFORTS, MODES, SCOPES
+from agentstream.config.checks import EFFORTS, SCOPES
 from agentstream.config.files import BadFile, entries, load, markdown_files, paced, parsed, resolve
 from agentstream.config.front_matter import Document
 from agentstream.config.prompts import has_snippets
 from agentstream.config.resolved import Prompt
 from agentstream.config.settings import Settings
 from agentstream.config.survey import Source, Survey, exists
+from agentstream.policy.permissions import MODES
 from agentstream.policy.rules import rule_problem, split_rules
 from agentstream.types import AgentDefinition, PermissionMode
 

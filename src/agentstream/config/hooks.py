@@ -49,12 +49,14 @@ def shaped_hooks(hooks: Any, data: bytes) -> Json:
     return checked
 
 
-def collect_hooks(survey: Survey, settings: Settings, plugins: list[Layer]) -> dict[str, tuple[CommandHook, ...]]:
+def collect_hooks(
+    survey: Survey, settings: Settings, plugins: list[Layer], *, bare: bool
+) -> dict[str, tuple[CommandHook, ...]]:
     managed = settings.managed
     if managed.get("disableAllHooks"):
         return {}
     # Only an administrator can switch off an administrator's hooks.
-    managed_only = managed.get("allowManagedHooksOnly") or settings.get("disableAllHooks")
+    managed_only = bare or managed.get("allowManagedHooksOnly") or settings.get("disableAllHooks")
     found: dict[str, list[CommandHook]] = {}
     for layer in managed.layers if managed_only else settings.layers + plugins:
         if settings.admits(layer.source, "hooks"):

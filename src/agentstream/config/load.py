@@ -58,6 +58,9 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
     may_bypass = wants_bypass and "bypassPermissions" not in disabled
     managed_rules_only = bool(settings.layers and settings.managed.get("allowManagedPermissionRulesOnly"))
     survey.rules = collect_rules(options, settings, survey, managed_rules_only)
+    if bare := "bare" in options.extra_args:
+        # The settings that were read still apply, but nothing further is looked for.
+        survey.trust, sources = {}, [source for source in sources if source.name == "managed"]
 
     plugins = None
     if options.plugins:
@@ -69,7 +72,7 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
     if plugin_layers or settings.get("hooks") is not None:
         from agentstream.config.hooks import collect_hooks
 
-        hooks = collect_hooks(survey, settings, plugin_layers)
+        hooks = collect_hooks(survey, settings, plugin_layers, bare=bare)
     sandbox = None
     if options.sandbox or settings.get("sandbox") is not None:
         from agentstream.config.sandbox import guard_rules, merge_sandbox
@@ -83,6 +86,8 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
     memory, path_rules = await _memory(survey, memory_places, excludes) if memory_places else ((), ())
     forbidden = disabled if may_bypass else (*disabled, "bypassPermissions")
     agents, commands, skills = await _definitions(options, survey, sources, settings, plugins, forbidden)
+    if "disable-slash-commands" in options.extra_args:
+        commands = skills = _NOTHING
     if options.skills and options.skills != "all":
         folders = {skill.alias: name for name, skill in skills.items() if skill.alias not in skills}
         options = replace(options, skills=[folders.get(name, name) for name in options.skills])

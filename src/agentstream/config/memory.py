@@ -10,8 +10,9 @@ from agentstream.config.files import BadFile, as_text, load, markdown_files, may
 from agentstream.config.front_matter import Document
 from agentstream.config.memory_places import Place, places_in
 from agentstream.config.resolved import Config, Memory, PathRule
-from agentstream.config.survey import Source, Survey, is_within
+from agentstream.config.survey import Source, Survey
 from agentstream.errors import ConfigurationError
+from agentstream.policy.paths import is_within
 from agentstream.policy.rules import MAX_PATH_WILDCARDS
 
 if TYPE_CHECKING:

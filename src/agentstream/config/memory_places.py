@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from agentstream.config.survey import Source, Survey, exists, is_within
+from agentstream.config.survey import Source, Survey, exists
+from agentstream.policy.paths import is_within
 
 
 class Place(NamedTuple):

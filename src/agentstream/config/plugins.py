@@ -10,8 +10,9 @@ from agentstream.config.hooks import shaped_hooks
 from agentstream.config.json_files import decode_object, load_json, shaped
 from agentstream.config.servers import parse_servers, shaped_servers
 from agentstream.config.settings import Layer
-from agentstream.config.survey import Source, Survey, is_within
+from agentstream.config.survey import Source, Survey
 from agentstream.errors import ConfigurationError
+from agentstream.policy.paths import is_within
 from agentstream.types import SdkPluginConfig
 from agentstream.wire.json import Json
 

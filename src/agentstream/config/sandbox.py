@@ -8,8 +8,9 @@ from typing import Any, cast
 from agentstream.config.files import BadFile
 from agentstream.config.json_files import shaped
 from agentstream.config.settings import Layer, Settings
-from agentstream.config.survey import Survey, is_within
+from agentstream.config.survey import Survey
 from agentstream.errors import ConfigurationError
+from agentstream.policy.paths import is_within, normalise
 from agentstream.policy.rules import RuleText
 from agentstream.types import SandboxSettings
 from agentstream.wire.json import Json
@@ -122,7 +123,7 @@ def _anchored(survey: Survey, layer: Layer, block: Json) -> Json:
 
 
 def _absolute(survey: Survey, path: str, root: str) -> str:
-    return "/" + os.path.normpath(survey.absolute(path, root)).lstrip("/")
+    return normalise(survey.absolute(path, root))
 
 
 def _yield_to(given: Json, merged: Json, survey: Survey) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+from agentstream.policy.paths import absolute, is_within
 from agentstream.policy.rules import RuleText
 
 # No option or variable moves this folder: that would switch an administrator's policy off. Tests patch it.
@@ -31,10 +32,6 @@ class Source(NamedTuple):
 def exists(path: str) -> bool:
     """Whether the name is taken, if only by a broken link. Several times cheaper than `os.path.lexists`."""
     return os.access(path, os.F_OK, follow_symlinks=False)
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 class Survey:
@@ -91,10 +88,7 @@ class Survey:
 
     def absolute(self, path: str | os.PathLike[str], start: str | None = None) -> str:
         """A path as people write it: from the home directory, from the root, or from `start` (by default, cwd)."""
-        path = os.fspath(path)
-        if path == "~" or path.startswith("~/"):
-            return self.home + path[1:]
-        return os.path.join(start or self.cwd, path)
+        return absolute(os.fspath(path), start or self.cwd, self.home)
 
     def reaches(self, source: Source, real: str) -> bool:
         """Whether a source may import or link to a path. A folder above cwd may also use its own Markdown."""
