@@ -12,6 +12,8 @@ from agentstream.model.http import shown
 from agentstream.model.sse import SseDecoder
 from agentstream.wire.json import Json, decode
 
+OnAccepted = Callable[[Mapping[str, str]], None]
+
 LARGEST_ERROR = 64 * 1024
 LARGEST_REPLY = 128 * 1024 * 1024
 
@@ -56,17 +58,19 @@ class WholeAnswer:
 class StreamedAnswer(WholeAnswer):
     """Assembles a reply as it arrives, and passes its events on."""
 
-    __slots__ = ("_decoder", "_on_events", "_size", "assembly")
+    __slots__ = ("_decoder", "_on_accepted", "_on_events", "_size", "assembly")
 
-    def __init__(self, on_events: Callable[[list[Json]], None] | None) -> None:
+    def __init__(self, on_events: Callable[[list[Json]], None] | None, on_accepted: OnAccepted | None = None) -> None:
         super().__init__()
         self.assembly = Assembly()
-        self._on_events = on_events
+        self._on_events, self._on_accepted = on_events, on_accepted
         self._decoder: SseDecoder | AwsEventDecoder | None = None
         self._size = 0
 
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         super().begin(status, headers)
+        if status == 200 and self._on_accepted:
+            self._on_accepted(headers)
         kind = headers.get("content-type", "")
         if status == 200 and not kind.startswith(("application/json", "text/html")):
             self._decoder = AwsEventDecoder() if "amazon.eventstream" in kind else SseDecoder()

@@ -1,7 +1,8 @@
 """One attempt at a request: send it, follow the reply, and account for it however it ends."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import anyio
 
@@ -14,11 +15,24 @@ from agentstream.model.http import Post, Transport, shown
 from agentstream.model.usage import cost_usd
 
 
+class Watcher(Protocol):
+    """What a shared budget and rate limiter need to hear of an attempt."""
+
+    def accepted(self, headers: Mapping[str, str]) -> None: ...
+
+    def charged(self, charge: Charge) -> None: ...
+
+
 async def attempt(
-    transport: Transport, post: Post, history: History, listener: Listener, billed_as: Callable[[str], ModelSpec]
+    transport: Transport,
+    post: Post,
+    history: History,
+    listener: Listener,
+    billed_as: Callable[[str], ModelSpec],
+    watcher: Watcher | None,
 ) -> Reply:
     """Raises Fault. `billed_as` gives the model to charge for, from the name that the server answered with."""
-    answer = StreamedAnswer(listener.events if listener.wants_events else None)
+    answer = StreamedAnswer(listener.events if listener.wants_events else None, watcher.accepted if watcher else None)
     assembly = answer.assembly
     started_at, clock = time.time(), time.monotonic()
 
@@ -26,9 +40,12 @@ async def attempt(
         spec = billed_as(assembly.model)
         reply.model, reply.request_id = reply.model or spec.id, answer.request_id
         cost, duration_ms = cost_usd(spec, reply.usage), round((time.monotonic() - clock) * 1000)
-        listener.charged(
-            Charge(spec.id, reply.usage, cost, started_at, duration_ms, reply.id, reply.request_id, reply.stop_reason)
+        charge = Charge(
+            spec.id, reply.usage, cost, started_at, duration_ms, reply.id, reply.request_id, reply.stop_reason
         )
+        if watcher:
+            watcher.charged(charge)
+        listener.charged(charge)
         return reply
 
     try:

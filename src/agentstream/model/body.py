@@ -55,6 +55,10 @@ class Composer:
     def long_context(self) -> bool:
         return LONG_CONTEXT_BETA in self._betas
 
+    @property
+    def caches_for_an_hour(self) -> bool:
+        return b"1h" in self._marker
+
     def parameters(self, request: Request, spec: ModelSpec, remedies: set[Remedy]) -> tuple[Json, list[str]]:
         """The fields besides the model and the conversation, and the betas that they need."""
         max_tokens = min(self._max_tokens or spec.max_tokens, spec.output_cap)

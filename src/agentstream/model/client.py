@@ -3,17 +3,18 @@
 import math
 import random
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
 from agentstream.config.resolved import Config
 from agentstream.errors import ConfigurationError
-from agentstream.model.attempt import attempt
+from agentstream.model.attempt import Watcher, attempt
 from agentstream.model.body import Composer, Remedy
 from agentstream.model.catalog import MILLION, ModelSpec, describe_model, resolve_model
 from agentstream.model.credentials import KeyHelper, Static, is_header_value, redacted
 from agentstream.model.exchange import Listener, Reply, Request
-from agentstream.model.failures import Fault
+from agentstream.model.failures import LONGEST_STATED_WAIT, Fault
 from agentstream.model.http import IDLE_SECONDS, Post, pool_for
 from agentstream.model.providers import provider_for
 from agentstream.model.variables import whole_number
@@ -21,12 +22,14 @@ from agentstream.runtime.children import Children
 from agentstream.version import __version__
 from agentstream.wire.json import Json
 
+if TYPE_CHECKING:
+    from agentstream.model.admission import Admission
+
 RETRIES = 10
 SCHEMA_RETRIES = 2
 OVERLOADS_BEFORE_FALLBACK = 3
 FIRST_WAIT = 0.5
 DOUBLINGS = 6
-LONGEST_STATED_WAIT = 60
 
 
 class ModelClient:
@@ -54,6 +57,14 @@ class ModelClient:
         self.provider = provider.name
         source = self._credential.source
         self.key_source = source if source in ("ANTHROPIC_API_KEY", "apiKeyHelper") else "none"
+        self._admission: Admission | None = None
+        if options.budget is not None or options.rate_limiter is not None:
+            from agentstream.model import admission
+
+            account = provider.endpoint.base, self._credential.identity
+            self._admission = admission.Admission(options, account, self._composer)
+            for model in filter(None, (resolve_model(config.model, env), self._fallback)):
+                self._admission.require_price(self.spec(model))
 
     def spec(self, model: str) -> ModelSpec:
         spec = describe_model(model, self._provider.serves_claude)
@@ -80,7 +91,11 @@ class ModelClient:
             post = Post("", {}, b"", self._provider.endpoint.route, self._idle_seconds)
             attempts += 1
             try:
-                reply = await self._attempt(post, request, spec, remedies, listener)
+                if self._admission is None:
+                    reply = await self._attempt(post, request, spec, remedies, listener)
+                else:
+                    send = partial(self._attempt, post, request, spec, remedies, listener)
+                    reply = await self._admission.attempt(send, request, spec, remedies, listener)
             except Fault as caught:
                 # Its traceback would keep the whole attempt alive during the wait.
                 fault = caught.with_traceback(None)
@@ -116,7 +131,14 @@ class ModelClient:
             await anyio.sleep(wait)
 
     async def _attempt(
-        self, post: Post, request: Request, spec: ModelSpec, remedies: set[Remedy], listener: Listener
+        self,
+        post: Post,
+        request: Request,
+        spec: ModelSpec,
+        remedies: set[Remedy],
+        listener: Listener,
+        watcher: Watcher | None = None,
+        limits: Json | None = None,
     ) -> Reply:
         provider, credential = self._provider, self._credential
         claude = spec.claude or provider.only_claude
@@ -126,18 +148,20 @@ class ModelClient:
         async with places:
             # Built only now: a request in the queue holds no copy of its conversation, and no ageing signature.
             fields, betas = self._composer.parameters(request, spec, remedies)
+            if limits:
+                fields |= limits
             post.url, post.headers = provider.address(spec, fields, betas)
             post.headers.setdefault("user-agent", self._user_agent)
             post.body = self._composer.body(fields, request, spec, signed_only=claude)
             await credential.authorize(post, transport)
-            return await attempt(transport, post, request.history, listener, partial(self._billed_as, spec))
+            return await attempt(transport, post, request.history, listener, partial(self._billed_as, spec), watcher)
 
     def _billed_as(self, asked: ModelSpec, served: str) -> ModelSpec:
         """The model that answered counts, where a deployment, a gateway or the API put another behind the name."""
         if served in ("", asked.id) or asked.cost_basis == "caller":
             return asked
         actual = self.spec(served)
-        if actual.prices is None and self._options.max_budget_usd is not None:
+        if actual.prices is None and (self._options.max_budget_usd is not None or self._options.budget is not None):
             return asked  # A budget must still run out.
         return actual if actual.canonical != asked.canonical and (actual.claude or asked.claude) else asked
 

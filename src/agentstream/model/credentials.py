@@ -3,7 +3,7 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -53,6 +53,11 @@ class Credential:
     betas: tuple[str, ...] = ()
     expired_status = 401
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal for credentials that share their rate limits."""
+        return self
+
     async def authorize(self, post: Post, transport: Transport) -> None:
         """Add to the request's headers. Raises Fault."""
 
@@ -63,10 +68,10 @@ class Credential:
 
 class Missing(Credential):
     def __init__(self, advice: str) -> None:
-        self._advice = advice
+        self.advice = advice
 
     async def authorize(self, post: Post, transport: Transport) -> None:
-        raise no_credential(self._advice)
+        raise no_credential(self.advice)
 
 
 def _present(secret: str, names: tuple[str, ...], post: Post) -> None:
@@ -77,6 +82,10 @@ def _present(secret: str, names: tuple[str, ...], post: Post) -> None:
 class Static(Credential):
     def __init__(self, source: str, secret: str, *header_names: str) -> None:
         self.source, self._secret, self._names = source, secret, header_names
+
+    @property
+    def identity(self) -> Hashable:
+        return hash(self._secret)
 
     async def authorize(self, post: Post, transport: Transport) -> None:
         _present(self._secret, self._names, post)
@@ -131,6 +140,10 @@ class KeyHelper(Expiring):
         self._config, self._children, self.header_names = config, children, header_names
         lifetime_ms = whole_number(config.env, "CLAUDE_CODE_API_KEY_HELPER_TTL_MS", least=0)
         self._seconds = 300 if lifetime_ms is None else lifetime_ms / 1000
+
+    @property
+    def identity(self) -> Hashable:
+        return self._config.api_key_helper
 
     async def fetch(self, post: Post, transport: Transport) -> tuple[str, float]:
         config = self._config

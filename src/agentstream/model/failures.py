@@ -13,6 +13,8 @@ from agentstream.types import AssistantMessageError
 from agentstream.wire.json import Json
 
 LONGEST_MESSAGE = 2000
+LONGEST_STATED_WAIT = 60
+"""A request that is told to wait more seconds than this fails instead."""
 _STATUSES = {
     "invalid_request_error": 400,
     "authentication_error": 401,
@@ -28,11 +30,10 @@ _ERRORS: dict[int, AssistantMessageError] = {
     401: "authentication_failed",
     403: "authentication_failed",
     404: "model_not_found",
-    408: "server_error",
-    409: "server_error",
     413: "invalid_request",
     429: "rate_limit",
 }
+_RETRY_LABELS = {None: "unknown", 408: "server_error", 409: "server_error", 529: "overloaded"}
 # Only the wording identifies these, and each server has its own. They are compiled when first needed.
 _OVERFLOW = (
     "prompt is too long|prompt_too_long|input is too long|maximum context length"
@@ -66,7 +67,7 @@ class Fault(Exception):
     @property
     def retry_label(self) -> str:
         """`error` in an `api_retry` frame."""
-        return "unknown" if self.status is None else "overloaded" if self.status == 529 else self.error
+        return _RETRY_LABELS.get(self.status, self.error)
 
     @property
     def stated_wait(self) -> float | None:

@@ -11,6 +11,7 @@ from agentstream.types.mcp import McpServerConfig
 from agentstream.types.permissions import CanUseTool, PermissionMode
 from agentstream.types.sandbox import SandboxSettings
 from agentstream.types.sessions import SessionStore, SessionStoreFlushMode
+from agentstream.types.sharing import SharedBudget, SharedLimiter
 
 SdkBeta = Literal["context-1m-2025-08-07"]
 
@@ -166,3 +167,5 @@ class ClaudeAgentOptions:
     prices: dict[str, Prices] = field(default_factory=dict)
     http_client: Any = None
     extra_body: dict[str, Any] = field(default_factory=dict)
+    budget: SharedBudget | None = None
+    rate_limiter: SharedLimiter | None = None

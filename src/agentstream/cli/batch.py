@@ -1,0 +1,86 @@
+"""`agentstream batch`: run the jobs in a JSONL file."""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+
+from agentstream.cli.fleet import Stopped, add_shared_flags, run_until_signal, take_temporal
+from agentstream.cli.progress import Display, standing
+from agentstream.cli.stdio import read_file
+from agentstream.errors import ConfigurationError
+from agentstream.fleet.batch import run_batch
+from agentstream.fleet.temporal.cluster import Temporal
+from agentstream.observe.text import printable
+from agentstream.wire.flags import FLAGS, Parser
+from agentstream.wire.launch import command_line_options
+
+_EPILOG = """\
+Each line of JOBS is an object with a prompt, and if you like an id, metadata and options:
+  {"id": "api", "prompt": "Fix the failing test", "cwd": "services/api", "max_turns": 20}
+
+The flags of `agentstream --help` for the model, limits, tools and configuration apply to each job.
+Run the same command again to go on after a stop. The exit status is 1 unless every job succeeded."""
+
+
+def _own_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="agentstream batch",
+        description="Run many jobs, with a result and a log for each.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+    )
+    add = parser.add_argument
+    add("jobs", metavar="JOBS", help="a JSONL file")
+    add("-o", "--output", dest="folder", metavar="FOLDER", help="for results and logs (jobs.jsonl: jobs-output)")
+    add(
+        "--budget",
+        dest="usd",
+        type=float,
+        metavar="USD",
+        help="for all jobs and reruns; --max-budget-usd is for one job",
+    )
+    add("--retry-failed", action="store_true", help="also go on with the jobs that failed")
+    add("--cwd", metavar="PATH", help="where jobs run, and what their own cwd is relative to (this directory)")
+    add_shared_flags(parser)
+    silence = f"a worker that is silent this long loses its jobs ({Temporal.heartbeat_seconds:g})"
+    add("--heartbeat-seconds", type=float, metavar="N", help=silence)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    if not argv or {"-h", "--help"} & set(argv):
+        _own_flags().print_help()
+        return int(not argv)
+    values = Parser(parents=[_own_flags()], add_help=False).values(argv)
+    for flag in (*FLAGS["input and output"], *FLAGS["sessions"]):
+        if flag.key in values and flag.key not in ("json_schema", "include_hook_events", "forward_subagent_text"):
+            raise ConfigurationError(f"A batch cannot take {flag.names.split()[0]}.")
+    temporal, jobs, folder = take_temporal(values), values["jobs"], values["folder"]
+    if folder is None and os.path.exists(jobs) and not os.path.isfile(jobs):
+        raise ConfigurationError(f"{jobs} is not a plain file. Name a file of jobs, or for a pipe add --output FOLDER.")
+    folder = folder or f"{os.path.splitext(jobs)[0]}-output"
+    options = replace(command_line_options(values, os.environ, read_file), cwd=values["cwd"])
+    try:
+        with Display() as display:
+            batch = run_batch(
+                jobs,
+                folder,
+                options=options,
+                concurrency=values["concurrency"],
+                budget_usd=values["usd"],
+                retry_failed=values["retry_failed"],
+                on_progress=display.show,
+                temporal=temporal,
+            )
+            report = run_until_signal(batch)
+    except Stopped as stopped:
+        print("Stopped. Run the same command again to go on.", file=sys.stderr)
+        return stopped.status
+    print(f"{standing(report)}. Results: {printable(os.path.join(folder, 'results.jsonl'))}")
+    if report.count("failed"):
+        print("To try the failed jobs again, add --retry-failed.", file=sys.stderr)
+    if report.count("over_budget"):
+        print("To go on, run this again with a higher --budget.", file=sys.stderr)
+    return int(report.count("success") < report.total)

@@ -1,0 +1,161 @@
+"""Jobs, the file that lists them, and what comes of each."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from typing import Any, Literal
+
+import msgspec
+
+from agentstream.config.checks import checked
+from agentstream.errors import ClaudeSDKError, ConfigurationError
+from agentstream.types import AgentDefinition, ClaudeAgentOptions, Prices
+from agentstream.wire.json import Json, clean, decode, encode
+
+LONGEST_ID = 200
+PROBLEMS_SHOWN = 20
+SESSION_OPTIONS = (
+    *("resume", "continue_conversation", "session_id", "fork_session", "resume_session_at", "resume_drops_turn"),
+    "cli_path",
+)
+"""A batch runs each job in its own process and in a session of its own choosing."""
+_NOT_JSON = (
+    *("can_use_tool", "hooks", "stderr", "debug_stderr", "session_store", "http_client"),
+    *("budget", "rate_limiter"),
+)
+_FIELDS = {option.name: option for option in dataclasses.fields(ClaudeAgentOptions)}
+JOB_OPTIONS = [name for name in _FIELDS if name not in (*SESSION_OPTIONS, *_NOT_JSON, "persist_session")]
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: str
+    id: str = ""
+    """By default its place among the jobs, from "1"."""
+    options: Json = field(default_factory=dict, repr=False)
+    """Fields of `ClaudeAgentOptions`, as JSON. Each replaces the batch's, but `env` and `disallowed_tools` add."""
+    metadata: Any = None
+    """Any JSON. It is copied to the result."""
+    place: str = field(default="", repr=False, compare=False)
+    """Where it came from, for error messages."""
+
+
+@dataclass(frozen=True)
+class JobResult:
+    id: str
+    status: Literal["success", "failed", "over_budget"]
+    """`over_budget` is for the batch's budget: the job goes on when there is money again."""
+    result: str | None = None
+    structured_output: Any = None
+    error: str | None = None
+    cost_usd: float = 0.0
+    """Of every attempt at the job."""
+    session_id: str | None = None
+    log: str | None = None
+    """Relative to the output folder."""
+    metadata: Any = None
+
+
+def read_jobs(path: str | os.PathLike[str]) -> list[Job]:
+    """The jobs in a JSONL file. ConfigurationError names each bad line."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            lines = [(f"line {number}", line) for number, line in enumerate(file, 1) if line.strip()]
+    except UnicodeError:
+        raise ConfigurationError(f"{path} is not UTF-8. Save it again in that encoding.") from None
+    return _validated(lines, f"{path}, ")
+
+
+def validated(jobs: Iterable[Job]) -> list[Job]:
+    """The jobs, each with an id, if all are well formed."""
+    return _validated([(f"job {number}", job) for number, job in enumerate(jobs, 1)], "")
+
+
+def _validated(items: list[tuple[str, Any]], file: str) -> list[Job]:
+    jobs, problems, places = [], [], dict[str, str]()
+    for number, (place, item) in enumerate(items, 1):
+        try:
+            job = _checked(_parsed(item) if file else item, number)
+            if (first := places.setdefault(job.id, place)) != place:
+                raise ValueError(f"the id {job.id!r} is also that of {first}")
+            jobs.append(replace(job, place=getattr(item, "place", "") or file + place))
+        except (ValueError, ClaudeSDKError) as error:
+            problems.append(f"{file}{place}: {error}")
+    refuse(problems)
+    return jobs
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        more = [f"and {len(problems) - PROBLEMS_SHOWN:,} more"] if len(problems) > PROBLEMS_SHOWN else []
+        raise ConfigurationError("\n  ".join(["No job was run:", *problems[:PROBLEMS_SHOWN], *more]))
+
+
+def _parsed(line: str) -> Job:
+    example = 'each line must be one whole object, such as {"prompt": "..."}'
+    try:
+        # Files that were joined with `cat` keep their byte order marks.
+        fields = decode(line.strip().removeprefix("\ufeff"))
+    except ValueError as error:
+        reason = f"{getattr(error, 'msg', error)} at column {getattr(error, 'colno', 1)}"
+        raise ValueError(f"not JSON ({reason}); {example}") from None
+    if not isinstance(fields, dict):
+        raise ValueError(example)
+    own = {key: fields.pop(key, None) for key in ("prompt", "id", "metadata")}
+    nested = fields.pop("options", None) or {}
+    if not isinstance(nested, dict):
+        raise ValueError("options must be an object")
+    return Job(**own, options=nested | fields)
+
+
+def _checked(job: Job, number: int) -> Job:
+    if not isinstance(job, Job):
+        raise ValueError(f"it is a {type(job).__name__}, not a Job")
+    for name in job.options:
+        if name in _FIELDS and name not in JOB_OPTIONS:
+            raise ValueError(f"a job cannot set {name}")
+        if name not in _FIELDS:
+            close = get_close_matches(name.lower(), ["prompt", "id", "metadata", *JOB_OPTIONS], n=1)
+            advice = f"Did you mean {close[0]!r}?" if close else 'Your own fields go under "metadata".'
+            raise ValueError(f"there is no option {name!r:.60}. {advice}")
+    if not isinstance(job.prompt, str) or not job.prompt.strip():
+        raise ValueError("prompt must be text that is not blank")
+    given: Any = number if job.id in (None, "") else job.id
+    # Spreadsheets and data frames write 7 as 7.0.
+    given = int(given) if isinstance(given, float) and given.is_integer() else given
+    if type(given) not in (str, int) or len(str(given)) > LONGEST_ID or "\0" in str(given):
+        raise ValueError(f"id must be a whole number, or text of up to {LONGEST_ID} characters")
+    options = {name: value for name, value in job.options.items() if value is not None}
+    job = Job(clean(job.prompt), clean(str(given)), as_json(options, "options"), as_json(job.metadata, "metadata"))
+    checked(with_options(ClaudeAgentOptions(), job.options))
+    return job
+
+
+def as_json(value: Any, name: str) -> Any:
+    try:
+        return decode(encode(clean(msgspec.to_builtins(value, enc_hook=os.fspath))))
+    except TypeError:
+        raise ConfigurationError(f"{name} can hold only what JSON can") from None
+
+
+def with_options(base: ClaudeAgentOptions, options: Json) -> ClaudeAgentOptions:
+    changes = dict(options)
+    for name, value in options.items():
+        if _FIELDS[name].type is bool and not isinstance(value, bool):
+            raise ConfigurationError(f"{name} must be true or false")
+    for name, kind in ("agents", AgentDefinition), ("prices", Prices):
+        if name in changes:
+            try:
+                changes[name] = {key: kind(**fields) for key, fields in changes[name].items()}
+            except (TypeError, AttributeError) as error:
+                raise ConfigurationError(f"{name} must be an object of {kind.__name__} objects: {error}") from None
+    if base.cwd and isinstance(changes.get("cwd"), str):
+        changes["cwd"] = os.path.join(base.cwd, changes["cwd"])
+    # A job that names a variable or a rule does not mean to lose the batch's key, or its prohibitions.
+    if isinstance(changes.get("env"), dict):
+        changes["env"] = {**base.env, **changes["env"]}
+    if isinstance(changes.get("disallowed_tools"), list):
+        changes["disallowed_tools"] = [*base.disallowed_tools, *changes["disallowed_tools"]]
+    return replace(base, **changes)

@@ -1,0 +1,87 @@
+"""Running one job, from its start or from where it was cut off. A local batch and a worker both call this."""
+
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from agentstream.errors import ClaudeSDKError, ResultError
+from agentstream.fleet.jobs import Job, JobResult, with_options
+from agentstream.query import query
+from agentstream.types import ClaudeAgentOptions, ResultMessage, UserMessage
+from agentstream.wire.json import Json, clean
+from agentstream.wire.serialize import serialize_message
+
+GO_ON = (
+    "This run was cut off and has been started again. Go on with the task from where it stands. Do not repeat a step "
+    "that has its result above, and check what became of one that has none. End with your whole final answer, even "
+    "if you have given it before."
+)
+
+
+@dataclass
+class Progress:
+    """How far a job has come, according to its log."""
+
+    cost_usd: float = 0.0
+    session_id: str | None = None
+    """Set once the model has replied in it. Until then nothing has been done, and the job can start afresh."""
+
+    @classmethod
+    def of(cls, frames: Iterable[Json]) -> "Progress":
+        progress = cls()
+        for frame in frames:
+            progress.add(frame)
+        return progress
+
+    def add(self, frame: Json) -> None:
+        self.cost_usd += cost_in(frame)
+        if frame.get("type") == "assistant" and not frame.get("error"):
+            self.session_id = frame.get("session_id") or self.session_id
+
+
+def cost_in(frame: Json) -> float:
+    return frame.get("cost_usd") or 0.0 if frame.get("subtype") == "model_request" else 0.0
+
+
+async def run_job(job: Job, base: ClaudeAgentOptions, progress: Progress, log: Callable[[Json], None]) -> JobResult:
+    """Whatever goes wrong with the job is in its result. What `log` raises is not the job's fault, and is raised."""
+    options = replace(with_options(base, job.options), resume=progress.session_id)
+    prompt = GO_ON if progress.session_id else job.prompt
+    last: ResultMessage | None = None
+    unlogged, error = True, None
+    async with aclosing(query(prompt=prompt, options=options)) as messages:
+        while True:
+            try:
+                message = await anext(messages)
+            except StopAsyncIteration:
+                break
+            except Exception as caught:
+                error = _explained(caught)
+                break
+            progress.add(frame := serialize_message(message))
+            log(frame)
+            if unlogged and frame.get("subtype") == "init":
+                unlogged = False
+                log(serialize_message(UserMessage(prompt)) | {"session_id": frame["session_id"]})
+            last = message if isinstance(message, ResultMessage) else last
+
+    outcome = JobResult(job.id, "failed", None, None, error, progress.cost_usd, progress.session_id, None, job.metadata)
+    if last is None:
+        return outcome
+    outcome = replace(outcome, session_id=last.session_id)
+    if last.terminal_reason == "tool_deferred":
+        return replace(outcome, error="A hook deferred a tool call, and a batch has nobody to take it up.")
+    if error is None:
+        return replace(outcome, status="success", result=last.result, structured_output=last.structured_output)
+    own_limit = options.max_budget_usd is not None and (last.total_cost_usd or 0.0) >= options.max_budget_usd
+    return (
+        replace(outcome, status="over_budget") if last.subtype == "error_max_budget_usd" and not own_limit else outcome
+    )
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, ResultError) and error.terminal_reason == "unknown_session":
+        return f"The job had begun, but its transcript is gone. To start it over, give it a new id. {error.errors[0]}"
+    if isinstance(error, ResultError) and error.errors:
+        return "; ".join(error.errors)
+    return clean(str(error) if isinstance(error, ClaudeSDKError) else repr(error))

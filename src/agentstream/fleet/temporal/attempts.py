@@ -1,0 +1,94 @@
+"""One worker's attempt at a job. It writes only for as long as no other worker has taken the job over."""
+
+import asyncio
+from dataclasses import replace
+from typing import cast
+
+import msgspec
+
+from agentstream.errors import SessionError
+from agentstream.fleet.folder import as_line, encode_result
+from agentstream.fleet.jobs import Job, JobResult, with_options
+from agentstream.fleet.running import Progress, run_job
+from agentstream.fleet.temporal.budget import DatabaseBudget
+from agentstream.fleet.temporal.database import Database
+from agentstream.sessions.jsonl import parse_lines
+from agentstream.types import ClaudeAgentOptions, SessionKey, SessionStore, SessionStoreEntry
+from agentstream.wire.json import decode
+
+
+async def log_of(database: Database, number: int) -> bytes:
+    rows = await database.rows("SELECT lines FROM agentstream_logs WHERE job = %s ORDER BY position", number)
+    return b"".join(lines for (lines,) in rows)
+
+
+async def save_result(database: Database, number: int, attempt: int, result: JobResult) -> None:
+    """The job itself is erased, since its `env` may hold keys."""
+    await database.rows(
+        "UPDATE agentstream_jobs SET result = %s, status = %s, job = NULL WHERE number = %s AND attempt = %s",
+        encode_result(result).decode(),
+        result.status,
+        number,
+        attempt,
+    )
+
+
+class Attempt:
+    """It is also the job's session store. The engine appends before each request and each tool call, so that is where
+    an attempt that has been replaced is stopped, and where the log and the budget are brought up to date."""
+
+    def __init__(
+        self, database: Database, store: SessionStore, budget: DatabaseBudget | None, number: int, attempt: int
+    ) -> None:
+        self._database, self._store, self._budget = database, store, budget
+        self._number, self._attempt = number, attempt
+        self._progress = Progress()
+        self._lines: list[bytes] = []
+        self._flushing = asyncio.Lock()
+        self._unsaved = False
+        """Whether the last call to the store failed. That is not the job's fault, so the job is tried again."""
+
+    async def run(self, job_text: str, batch_options: str, own: ClaudeAgentOptions) -> None:
+        self._progress = Progress.of(parse_lines(await log_of(self._database, self._number)))
+        options = with_options(own, decode(batch_options))
+        store = cast(SessionStore, self)  # A run needs only these two of its methods.
+        options = replace(options, session_store=store, persist_session=False, budget=self._budget or own.budget)
+        job = msgspec.json.decode(job_text, type=Job)
+        result = await run_job(job, options, self._progress, lambda frame: self._lines.append(as_line(frame)))
+        if self._unsaved:
+            raise SessionError(f"The transcript is out of reach. {result.error}")
+        await self.flush()
+        await save_result(self._database, self._number, self._attempt, result)
+
+    async def flush(self) -> None:
+        if self._budget is not None:
+            await self._budget.flush()
+        async with self._flushing:
+            count = len(self._lines)
+            ours = await self._database.rows(
+                "WITH ours AS (UPDATE agentstream_jobs SET logged = logged + 1, cost = %s "
+                "WHERE number = %s AND attempt = %s RETURNING number, logged), "
+                "added AS (INSERT INTO agentstream_logs SELECT number, logged, %s FROM ours WHERE %s) "
+                "SELECT 1 FROM ours",
+                self._progress.cost_usd,
+                self._number,
+                self._attempt,
+                b"".join(self._lines),
+                count > 0,
+            )
+            del self._lines[:count]
+        if not ours:
+            raise SessionError("Another worker has taken this job over.")
+
+    async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+        self._unsaved = True
+        await self.flush()
+        await self._store.append(key, entries)
+        await self.flush()  # If the job is still ours now, whoever takes it over will read these entries.
+        self._unsaved = False
+
+    async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        self._unsaved = True
+        entries = await self._store.load(key)
+        self._unsaved = False
+        return entries

@@ -1,0 +1,41 @@
+"""Where a batch and its workers find each other."""
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from agentstream.errors import CLIConnectionError, ConfigurationError
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+
+@dataclass(frozen=True)
+class Temporal:
+    """A Temporal server's `host:port`, and a PostgreSQL connection string."""
+
+    address: str
+    database: str = field(repr=False)
+    task_queue: str = "agentstream"
+    namespace: str | None = None
+    heartbeat_seconds: float = 30.0
+    """A batch gives a job to another worker when its own has been silent for this long."""
+
+    def __post_init__(self) -> None:
+        if not all(map(find_spec, ("temporalio", "psycopg_pool"))):
+            raise ConfigurationError("Temporal needs: pip install 'agentstream[temporal]'")
+        if not 1 <= self.heartbeat_seconds <= 3600:
+            raise ConfigurationError(f"The heartbeat timeout must be 1 to 3,600 seconds, not {self.heartbeat_seconds}.")
+
+    async def connect(self) -> "Client":
+        """TLS and the API key come from Temporal's own variables and profile."""
+        from temporalio.client import Client
+        from temporalio.envconfig import ClientConfig
+
+        try:
+            config = ClientConfig.load_client_connect_config()
+            config["target_host"] = self.address
+            config["namespace"] = self.namespace or config.get("namespace") or "default"
+            return await Client.connect(**config)
+        except (RuntimeError, ValueError) as error:
+            raise CLIConnectionError(f"Cannot reach Temporal at {self.address}: {error}") from None

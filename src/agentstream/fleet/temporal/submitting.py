@@ -1,0 +1,132 @@
+"""Handing a batch to the workers, and bringing their results to its output folder."""
+
+import asyncio
+import os
+from contextlib import suppress
+from dataclasses import replace
+
+import anyio
+import msgspec
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from agentstream.errors import CLIConnectionError, ConfigurationError, ProcessError
+from agentstream.fleet.jobs import JOB_OPTIONS, Job, JobResult, as_json
+from agentstream.fleet.tally import Tally
+from agentstream.fleet.temporal.attempts import log_of
+from agentstream.fleet.temporal.cluster import Temporal
+from agentstream.fleet.temporal.database import Database, open_database, rows_of
+from agentstream.fleet.temporal.workflow import BatchWorkflow, Plan
+from agentstream.types import ClaudeAgentOptions
+from agentstream.wire.json import Json, encode
+
+POLL_SECONDS = 0.25
+CANCEL_SECONDS = 5
+
+# A result that was never collected is kept, unless it only says that the money had run out.
+_ADD_JOBS = """
+INSERT INTO agentstream_jobs AS old (batch, id, job) SELECT %s, * FROM unnest(%s::text[], %s::text[])
+ON CONFLICT (batch, id) DO UPDATE SET collected = false, (job, result) = (SELECT
+    CASE WHEN again THEN excluded.job END, CASE WHEN NOT again THEN old.result END
+    FROM (SELECT old.result IS NULL OR old.status = 'over_budget' OR (old.status = 'failed' AND old.collected))
+    AS t(again))
+"""
+_ADD_BATCH = """
+INSERT INTO agentstream_batches AS old (id, options, budget) VALUES (%s, %s, %s)
+ON CONFLICT (id) DO UPDATE SET options = excluded.options, budget = excluded.budget,
+    spent = CASE WHEN old.budget IS NOT NULL THEN old.spent
+        ELSE greatest(old.spent, (SELECT sum(cost) FROM agentstream_jobs WHERE batch = old.id)) END
+"""
+
+
+class Submission:
+    def __init__(self, temporal: Temporal, database: Database, tally: Tally, jobs: list[Job]) -> None:
+        self._temporal, self._database, self._tally = temporal, database, tally
+        self._batch = tally.folder.id
+        self._awaited = {job.id: job for job in jobs}
+
+    async def submit(self, options: Json, budget_usd: float | None) -> None:
+        ids, jobs = list(self._awaited), [encode(job).decode() for job in self._awaited.values()]
+        async with self._database.pool.connection() as connection, connection.transaction():
+            await rows_of(connection, _ADD_BATCH, self._batch, encode(options).decode(), budget_usd)
+            withdraw = "UPDATE agentstream_jobs SET job = NULL WHERE batch = %s AND job IS NOT NULL"
+            await rows_of(connection, withdraw, self._batch)
+            await rows_of(connection, _ADD_JOBS, self._batch, ids, jobs)
+
+    async def see_through(self, client: Client, concurrency: int) -> None:
+        plan = Plan(self._batch, concurrency, self._temporal.heartbeat_seconds)
+        handle = client.get_workflow_handle(f"agentstream-batch-{self._batch}")
+        await self._collect()
+        try:
+            while self._awaited:
+                try:
+                    await client.start_workflow(
+                        BatchWorkflow.run, plan, id=handle.id, task_queue=self._temporal.task_queue
+                    )
+                except WorkflowAlreadyStartedError:
+                    # An earlier run's workflow may end without having seen these jobs, or be on its way out.
+                    await self._follow(asyncio.create_task(handle.result()))
+                    continue
+                failure = await self._follow(asyncio.create_task(handle.result()))
+                if self._awaited:
+                    raise ProcessError(
+                        f"The workflow {handle.id} ended early: {failure}. Run the batch again to go on."
+                    )
+        except asyncio.CancelledError:
+            with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(RPCError):
+                await handle.cancel()
+            raise
+        # Like the jobs, they may hold keys.
+        await self._database.rows("UPDATE agentstream_batches SET options = '{}' WHERE id = %s", self._batch)
+
+    async def _follow(self, ending: asyncio.Task[object]) -> BaseException | None:
+        """Collect results until the workflow ends. Returns why it failed, if it did."""
+        try:
+            while True:
+                ended, _ = await asyncio.wait([ending], timeout=POLL_SECONDS)
+                await self._collect()
+                if ended:
+                    ending.result()
+                    return None
+        except WorkflowFailureError as failure:
+            return failure.cause.__cause__ or failure.cause
+        finally:
+            ending.cancel()
+
+    async def _collect(self) -> None:
+        rows, tally = self._database.rows, self._tally
+        select = "SELECT number, result FROM agentstream_jobs WHERE batch = %s AND result IS NOT NULL AND NOT collected"
+        for number, text in await rows(select, self._batch):
+            result = msgspec.json.decode(text, type=JobResult)
+            if self._awaited.pop(result.id, None):
+                if log := await log_of(self._database, number):
+                    tally.folder.replace_log(result.id, log)
+                tally.finish(result)
+            await rows("UPDATE agentstream_jobs SET collected = true WHERE number = %s", number)
+        [(cost,)] = await rows("SELECT coalesce(sum(cost), 0) FROM agentstream_jobs WHERE batch = %s", self._batch)
+        tally.spend(cost - tally.report.cost_usd)
+
+
+async def run_on_workers(
+    temporal: Temporal, jobs: list[Job], options: ClaudeAgentOptions, tally: Tally, concurrency: int, usd: float | None
+) -> None:
+    """Cancelling this cancels the workflow. If the process dies instead, the workers go on, and a rerun catches up."""
+    portable = _portable(options)
+    async with open_database(temporal.database) as database:
+        client, submission = await temporal.connect(), Submission(temporal, database, tally, jobs)
+        await submission.submit(portable, usd)
+        try:
+            await submission.see_through(client, concurrency)
+        except RPCError as error:
+            raise CLIConnectionError(f"Temporal at {temporal.address} failed: {error}") from None
+
+
+def _portable(options: ClaudeAgentOptions) -> Json:
+    """The options that are set. The directory is always among them, since a session is found by it."""
+    defaults, options = vars(ClaudeAgentOptions()), replace(options, cwd=os.path.abspath(options.cwd or "."))
+    changed = {name: value for name, value in vars(options).items() if value != defaults[name]}
+    changed.pop("debug_stderr", None)
+    if local := sorted(changed.keys() - set(JOB_OPTIONS)):
+        raise ConfigurationError(f"{', '.join(local)} cannot be sent to a worker. run_worker() takes options too.")
+    return {name: as_json(value, f"For a worker, {name}") for name, value in changed.items()}

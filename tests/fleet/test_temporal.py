@@ -1,0 +1,189 @@
+"""Batches on a real Temporal server, with real workers and PostgreSQL."""
+
+import asyncio
+import shutil
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+from servers import postgres_url  # noqa: F401
+from support import eventually
+
+from agentstream import ConfigurationError, Job, read_log, run_batch
+from agentstream.fleet.temporal.cluster import Temporal
+from agentstream.testing import Hold, http_error, reply, text, tool_use
+
+pytest.importorskip("temporalio", reason="the temporal extra is not installed")
+
+from agentstream.fleet.temporal.worker import run_worker
+
+SECRET = "sk-kept-out-of-history"
+
+
+@pytest.fixture(scope="session")
+def address(tmp_path_factory):
+    if shutil.which("temporal") is None:
+        pytest.skip("Temporal is not installed (conda-forge: temporalio-cli)")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["temporal", "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
+    log = tmp_path_factory.mktemp("temporal") / "log"
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            while f":{port}" not in log.read_text():
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.05)
+            assert server.poll() is None, log.read_text()
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def temporal(address, postgres_url):  # noqa: F811
+    return Temporal(address, f"{postgres_url}&password={SECRET}", task_queue=str(uuid.uuid4()), heartbeat_seconds=3)
+
+
+@pytest.fixture
+def command(start, temporal):
+    def launch(*arguments):
+        flags = "--temporal", temporal.address, "--task-queue", temporal.task_queue
+        return start(*arguments, *flags, env={"AGENTSTREAM_DATABASE_URL": temporal.database})
+
+    return launch
+
+
+@pytest.fixture
+async def worker(model, temporal):
+    running = asyncio.create_task(run_worker(temporal, options=model.options()))
+    yield
+    running.cancel()
+    await asyncio.wait([running])
+
+
+def two_commands(hold):
+    """Each job notes its name twice, with the hold in between."""
+
+    def respond(request):
+        name = request.prompts[0].split()[-1]
+        if request.turn < 2:
+            step = tool_use("Bash", command=f"echo {name}{request.turn}$AGENTSTREAM_DATABASE_URL >> ran")
+            return reply(step, hold=hold if request.turn else None)
+        return text(name)
+
+    return respond
+
+
+async def history(temporal):
+    """Every event of every workflow on the task queue, as it is stored."""
+    client, data = await temporal.connect(), b""
+    async for run in client.list_workflows(f"TaskQueue = '{temporal.task_queue}'"):
+        async for event in client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history_events():
+            data += event.SerializeToString()
+    return data
+
+
+async def test_a_killed_workers_jobs_are_resumed_by_another(model, command, write_jobs, results, temporal):
+    model.always(two_commands(hold := Hold()))
+    names = "abcdef"
+    jobs = write_jobs(*({"prompt": f"{SECRET} {name}", "env": {"ANTHROPIC_API_KEY": SECRET}} for name in names))
+    workers = [command("worker", "-j2") for _ in range(2)]
+    batch = command("batch", jobs, "--allowedTools=Bash", "--budget=20", "--heartbeat-seconds=3")
+    await hold.reached(4)
+    workers[0].kill()
+    workers[0].wait()
+    hold.release()
+
+    assert batch.communicate() == ("6 of 6 jobs done, $0.0144 spent. Results: jobs-output/results.jsonl\n", "")
+    assert sorted(line["result"] for line in results().values()) == [*names]
+    assert sorted(Path("ran").read_text().split()) == [f"{name}{turn}" for name in names for turn in (0, 1)]
+    logs = [list(read_log(f"jobs-output/{line['log']}")) for line in results().values()]
+    assert sorted(sum(getattr(m, "subtype", "") == "init" for m in log) for log in logs) == [1, 1, 1, 1, 2, 2]
+    assert {request.headers["x-api-key"] for request in model.requests} == {SECRET}
+    stored = await history(temporal)
+    assert (b"agentstream.run_job" in stored, SECRET.encode() in stored) == (True, False)
+    workers[1].terminate()
+    assert workers[1].wait() == 0
+
+
+async def test_a_worker_that_was_only_frozen_does_no_more(model, command, write_jobs, results):
+    model.always(two_commands(hold := Hold()))
+    frozen = command("worker")
+    batch = command("batch", write_jobs({"prompt": "a"}), "--allowedTools=Bash", "--budget=1", "--heartbeat-seconds=1.5")
+    await hold.reached()
+    frozen.send_signal(signal.SIGSTOP)
+    command("worker")
+    hold.release()
+    assert batch.wait() == 0
+    frozen.send_signal(signal.SIGCONT)
+    await asyncio.sleep(0.5)
+    frozen.terminate()
+    frozen.wait()
+    assert (Path("ran").read_text().split(), results()["1"]["result"]) == (["a0", "a1"], "a")
+
+
+def test_the_budget_holds_across_workers(model, command, write_jobs, results):
+    model.always(lambda r: reply(text("ok"), usage={"output_tokens": min(250, r["max_tokens"])}, delay=0.02))
+    jobs = write_jobs(*[{"prompt": "go", "tools": [], "system_prompt": ""}] * 16)
+    for _ in range(2):
+        command("worker", "-j4")
+    assert command("batch", jobs, "--budget=0.05").wait() == 1
+    assert (len(model.requests), len(results())) == (8, 16)
+    assert sum(line["cost_usd"] for line in results().values()) == pytest.approx(8 * 0.0054)
+    assert command("batch", jobs, "--budget=5").wait() == 0
+    assert (len(model.requests), len(results())) == (16, 16)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+async def test_ctrl_c_stops_the_workers_and_a_kill_does_not(model, command, worker, write_jobs, results, stop):
+    model.always(two_commands(hold := Hold()))
+    arguments = "batch", write_jobs({"prompt": "a"}, {"prompt": "b"}), "-j1", "--allowedTools=Bash"
+    batch = command(*arguments)
+    await hold.reached()
+    batch.send_signal(stop)
+    await eventually(lambda: batch.poll() is not None)
+    if stop == signal.SIGINT:
+        await eventually(lambda: model.requests[-1].abandoned)
+        assert len(model.requests) == 2
+    hold.release()
+    if stop == signal.SIGKILL:
+        await eventually(lambda: len(model.requests) == 6)
+
+    assert await asyncio.to_thread(command(*arguments).wait) == 0
+    assert (Path("ran").read_text().split(), len(results())) == (["a0", "a1", "b0", "b1"], 2)
+
+
+async def test_pages_large_jobs_and_retries(model, temporal, worker, monkeypatch):
+    monkeypatch.setattr("agentstream.fleet.temporal.worker.PAGE", 2)
+    model.script(http_error(400, "No such luck"), when="flaky")
+    model.always(lambda request: text("\0" + "y" * 3_000_000 if "xxx" in request.prompts[0] else "ok"))
+    jobs = [Job("x" * 3_000_000), Job("flaky"), Job("lost", options={"cwd": "nowhere"}), Job("fine", metadata=[1])]
+    report = await run_batch(jobs, "out", temporal=temporal)
+    assert [each.status for each in report.results] == ["success", "failed", "failed", "success"]
+    assert (len(report.results[0].result), report.results[3].metadata) == (3_000_001, [1])
+    assert "nowhere" in report.results[2].error
+    assert len(await history(temporal)) < 50_000
+    assert (await run_batch(jobs, "out", temporal=temporal, retry_failed=True)).count("success") == 3
+
+
+async def test_a_job_that_no_attempt_finishes_fails_alone(model, temporal, worker, monkeypatch):
+    async def broken(job, *_):
+        raise RuntimeError(SECRET)
+
+    monkeypatch.setattr("agentstream.fleet.temporal.workflow.ATTEMPTS", 1)
+    monkeypatch.setattr("agentstream.fleet.temporal.attempts.run_job", broken)
+    [result] = (await run_batch([Job("a")], "out", temporal=temporal)).results
+    assert (result.status, "RuntimeError" in result.error) == ("failed", True)
+    assert SECRET.encode() not in await history(temporal)
+
+
+async def test_what_cannot_travel_is_refused(model, temporal):
+    with pytest.raises(ConfigurationError, match="stderr cannot be sent"):
+        await run_batch([Job("a")], "out", temporal=temporal, options=model.options(stderr=print))
+    with pytest.raises(ConfigurationError) as refusal:
+        await run_batch([Job("a")], "out", temporal=Temporal(temporal.address, f"postgres:/me:{SECRET}@db"))
+    assert SECRET not in str(refusal.value)
