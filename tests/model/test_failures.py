@@ -36,6 +36,7 @@ def retries(messages):
         (http_error(402), "unknown", "api_error"),
         (http_error(403), "authentication_failed", "api_error"),
         (http_error(404), "model_not_found", "api_error"),
+        (http_error(408, headers={"x-should-retry": "false"}), "unknown", "api_error"),
         (http_error(413), "invalid_request", "image_error"),
         (http_error(429, details={"error_code": "enforced_spend_limit_reached"}), "rate_limit", "api_error"),
         (http_error(429, headers={"retry-after": "61"}), "rate_limit", "api_error"),

@@ -201,6 +201,18 @@ def test_project_keys():
     assert sdk.project_key_for_directory("/" + "a" * 250) == "-" + "a" * 199 + "-feo44x"
 
 
+@pytest.mark.parametrize(("name", "theirs"), [("a😀b", "-a--b"), ("cafe\u0301", "-cafe-")])
+def test_claude_codes_spelling_of_a_directory_is_found_too(name, theirs):
+    ours, session = save(dialogue("ours"), f"/{name}"), new_uuid()
+    write_lines(path_of(ours, f"/{name}").parent.with_name(theirs) / f"{session}.jsonl", dialogue("theirs"))
+    assert {info.summary for info in sdk.list_sessions(f"/{name}")} == {"ours", "theirs"}
+
+
+async def test_only_a_named_team_hides_a_message(place):
+    entries = [*dialogue("a", "b", teamName=None), *dialogue("aside", teamName="reviewers")]
+    assert outline(await place.get_session_messages(await place.save(entries))) == ["a", "b"]
+
+
 def test_a_long_path_is_found_under_another_programs_hash(tmp_path):
     ours, twin = (tmp_path / ("d" * 210) / name for name in "ab")
     session = save(dialogue("hi", cwd=str(ours)), ours)

@@ -184,3 +184,22 @@ async def test_without_persistence_a_local_session_is_read_and_not_written(model
     await ask(model, "b", resume=session, persist_session=False)
     assert outline(model.requests[-1].messages) == ["a", "A", "b"]
     assert {path: path.read_bytes() for path in home.rglob("*") if path.is_file()} == before
+
+
+async def test_a_store_that_is_down_stops_a_resume_but_no_new_session(model):
+    class Down(Flaky):
+        async def load(self, key):
+            raise OSError("no route")
+
+    session = (await ask(model, "a", session_store=Down(), session_id=new_uuid())).session_id
+    with pytest.raises(RuntimeError, match="no route"):
+        await ask(model, "b", session_store=Down(), resume=session)
+
+
+async def test_continuing_needs_a_store_that_lists(model):
+    class Minimal(sdk.SessionStore):
+        async def load(self, key):
+            return None
+
+    with pytest.raises(ValueError, match="list_sessions"):
+        await ask(model, "a", session_store=Minimal(), continue_conversation=True)

@@ -1,5 +1,6 @@
 """resume, continue_conversation, fork_session, session_id and the cuts, through query()."""
 
+import re
 import shutil
 import stat
 import subprocess
@@ -17,6 +18,7 @@ from sessions.transcripts import (
     path_of,
     remembered,
     save,
+    write_lines,
 )
 from support import collect, on_both_loops, turn
 
@@ -24,6 +26,8 @@ import agentstream as sdk
 from agentstream.sessions import locks
 from agentstream.sessions.costs import session_cost
 from agentstream.testing import Hold, reply, text, tool_use
+
+SAMPLE = Path(__file__).with_name("format-1.jsonl")
 
 
 async def refusal(model, **options):
@@ -70,6 +74,27 @@ async def test_resume_finds_a_title_and_a_session_of_another_directory(model, ho
     assert twin in await refusal(model, resume="Quarterly report")
 
 
+async def test_a_fork_keeps_the_title_and_the_tag(model):
+    session = save(dialogue("a", "A"))
+    sdk.rename_session(session, "Report")
+    sdk.tag_session(session, "draft")
+    info = sdk.get_session_info((await ask(model, "b", resume=session, fork_session=True)).session_id)
+    assert (info.custom_title, info.tag, info.git_branch) == ("Report", "draft", "HEAD")
+
+
+async def test_resume_takes_a_file_and_adds_to_it_only_if_it_is_named_by_its_id(model, tmp_path):
+    named, copy = tmp_path / f"{new_uuid()}.jsonl", tmp_path / "saved.jsonl"
+    for path in (named, copy):
+        write_lines(path, dialogue("a", "A"))
+    before = copy.read_bytes()
+
+    assert (await ask(model, "b", resume=str(named))).session_id == named.stem
+    assert await remembered(model, str(named)) == ["a", "A", "b", "B"]
+    assert await remembered(model, (await ask(model, "c", resume="saved.jsonl")).session_id) == ["a", "A", "c", "C"]
+    assert copy.read_bytes() == before
+    assert "No conversation found" in await refusal(model, resume="missing.jsonl")
+
+
 async def test_bad_ids_are_refused_before_any_request(model):
     session = (await ask(model, "a")).session_id
     assert "already in use" in await refusal(model, session_id=session)
@@ -77,6 +102,8 @@ async def test_bad_ids_are_refused_before_any_request(model):
     assert "No conversation found" in await refusal(model, resume="../x")
     assert "has no entry" in await refusal(model, resume=session, resume_session_at=new_uuid())
     assert "fork_session" in await refusal(model, resume=session, session_id=new_uuid())
+    assert "needs resume," in await refusal(model, resume_session_at=new_uuid())
+    assert "needs resume_session_at" in await refusal(model, resume=session, resume_drops_turn=new_uuid())
     assert "UUID" in await refusal(model, session_id="../x")
     assert await remembered(model, (await ask(model, "b", resume=session)).session_id) == ["a", "A", "b", "B"]
 
@@ -187,15 +214,41 @@ async def test_a_newer_format_is_refused_and_left_alone(model):
     assert entries_of(session) == entries
 
 
-async def test_format_1_still_opens(model):
-    """The sample is never to be rewritten. A new format gets a sample of its own."""
+def sample_session(lines=None):
+    """The sample's lines are never to be changed. A new format gets a sample of its own."""
     path = path_of(session := new_uuid())
     path.parent.mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("format-1.jsonl"), path)
+    path.write_bytes(b"".join(SAMPLE.read_bytes().splitlines(keepends=True)[:lines]))
+    return session
 
-    result = await ask(model, "next", resume=session)
+
+async def test_format_1_opens_with_a_compaction_and_a_rival_branch(model):
+    result = await ask(model, "next", resume=(session := sample_session(33)))
     summary, *rest = outline(model.requests[-1].messages)
     assert summary.endswith("The user is tidying notes.")
     assert rest == ["Reading.", "tool_use", "tool_result", "They say hello.", "Rival prompt", "Rival answer", "next"]
     assert result.total_cost_usd > 0.5
     assert (sdk.get_session_info(session).custom_title, sdk.get_session_info(session).tag) == ("Notes", "sample")
+
+
+async def test_format_1_opens_with_tasks_a_deferred_call_and_a_retraction(model):
+    await ask(model, "next", tool_use("TaskList"), resume=sample_session(), tools=["TaskList"])
+    calls = ["tool_use", "tool_result"] * 2
+    assert outline(model.requests[0].messages)[5:] == [
+        "Rival prompt",
+        "Rival answer",
+        "Plan it.",
+        *calls,
+        "Planned.",
+        "next",
+    ]
+    assert "Sort the notes" in str(model.requests[1].tool_results)
+
+
+def test_every_addition_to_the_format_is_documented_and_in_the_sample():
+    package = Path(sdk.__file__).parent
+    source = "".join(path.read_text() for part in ("engine", "sessions") for path in (package / part).glob("*.py"))
+    names = set(re.findall(r'"(agentstream[-_A-Z]\w+)"', source))
+    page, sample = (Path(__file__).parents[2] / "docs/transcript-format.md").read_text(), SAMPLE.read_text()
+    assert "agentstream_prefix" in names
+    assert {name for name in names if name not in page or name not in sample} == set()

@@ -28,6 +28,10 @@ class ModelSpec(NamedTuple):
     adaptive: bool = True
     """Whether it thinks adaptively, and not within a budget."""
     output_cap: int = 128_000
+    widest: int = MILLION
+    """The window with the long-context beta."""
+    thinks_above_high: bool = False
+    """Whether it refuses `xhigh` and `max` while thinking is off."""
     id: str = ""
     """As it is reported; and as it is sent, less a `[1m]`."""
     canonical: str = ""
@@ -36,11 +40,13 @@ class ModelSpec(NamedTuple):
 
 
 def _newer(prices: Prices, thinking_off: str | None = None) -> ModelSpec:
-    return ModelSpec(prices, MILLION, 128_000, "medium", thinking_off=thinking_off)
+    return ModelSpec(prices, MILLION, 128_000, "medium", thinking_off=thinking_off, thinks_above_high=True)
 
 
-def _budgeted(prices: Prices, efforts: tuple[str, ...] = ()) -> ModelSpec:
-    return ModelSpec(prices, 200_000, efforts=efforts, adaptive=False, output_cap=64_000)
+def _budgeted(
+    prices: Prices, efforts: tuple[str, ...] = (), output_cap: int = 64_000, widest: int = 200_000
+) -> ModelSpec:
+    return ModelSpec(prices, 200_000, efforts=efforts, adaptive=False, output_cap=output_cap, widest=widest)
 
 
 _OPUS_4 = Prices(5, 25, 0.5)
@@ -48,16 +54,19 @@ _SONNET_4 = Prices(3, 15, 0.3)
 MODELS = {
     "claude-opus-5-6": _newer(Prices(4, 20, 0.2)),
     "claude-opus-5-5": _newer(Prices(4, 20, 0.2)),
-    "claude-opus-5": ModelSpec(_OPUS_4, MILLION, 64_000),
+    "claude-opus-5": ModelSpec(_OPUS_4, MILLION, 64_000, thinks_above_high=True),
     "claude-opus-4-8": ModelSpec(_OPUS_4, MILLION, 64_000),
     "claude-opus-4-7": ModelSpec(_OPUS_4, MILLION, 64_000, "xhigh"),
     "claude-opus-4-6": ModelSpec(_OPUS_4, 200_000, 64_000, efforts=_NO_XHIGH),
     "claude-opus-4-5": _budgeted(_OPUS_4, _TO_HIGH),
+    "claude-opus-4-1": _budgeted(Prices(15, 75, 1.5), output_cap=32_000),
+    "claude-opus-4-0": _budgeted(Prices(15, 75, 1.5), output_cap=32_000),
     "claude-sonnet-5-6": _newer(Prices(2, 10, 0.1)),
     "claude-sonnet-5-5": _newer(Prices(2, 10, 0.1), "between_tools"),
     "claude-sonnet-5": ModelSpec(Prices(2, 10, 0.2), MILLION, 64_000),
     "claude-sonnet-4-6": ModelSpec(_SONNET_4, 200_000, efforts=_NO_XHIGH),
-    "claude-sonnet-4-5": _budgeted(_SONNET_4),
+    "claude-sonnet-4-5": _budgeted(_SONNET_4, widest=MILLION),
+    "claude-sonnet-4-0": _budgeted(_SONNET_4, widest=MILLION),
     "claude-haiku-5-5": _newer(Prices(0.1, 0.5, 0.01), "disabled"),
     "claude-haiku-4-5": _budgeted(Prices(1, 5, 0.1)),
     "claude-fable-5-2": _newer(Prices(8, 40, 0.2)),
@@ -72,10 +81,20 @@ ALIASES = {
     "haiku": "claude-haiku-5-5",
     "fable": "claude-fable-5-2",
 }
+_NAMES_FOR_ALIASES = {"default": "opus", "best": "opus", "opusplan": "sonnet"}
+# Anthropic's API no longer has these, and Claude Code runs programs that name them on `opus`.
+_RETIRED_OPUS = ("claude-opus-4-0", "claude-opus-4-1", "claude-opus-4-20250514", "claude-opus-4-1-20250805")
 _NEWEST = {**ALIASES, "mythos": "claude-mythos-5-2"}
 _MANTLE_ALIASES = {**ALIASES, "opus": "claude-opus-5-5", "sonnet": "claude-sonnet-5-5", "fable": "claude-fable-5-1"}
 # Bedrock and Vertex know these models only by their dates.
-_DATES = {"claude-opus-4-5": "20251101", "claude-sonnet-4-5": "20250929", "claude-haiku-4-5": "20251001"}
+_DATES = {
+    "claude-opus-4-5": "20251101",
+    "claude-opus-4-1": "20250805",
+    "claude-opus-4-0": "20250514",
+    "claude-sonnet-4-5": "20250929",
+    "claude-sonnet-4-0": "20250514",
+    "claude-haiku-4-5": "20251001",
+}
 _CLAUDE = re.compile(r"claude-([a-z]+)-(\d{1,2}(?:[-.]\d{1,2})?)(?!\d)")
 
 
@@ -85,13 +104,20 @@ def resolve_model(name: str | None, env: Mapping[str, str]) -> str:
         name = env.get("ANTHROPIC_MODEL") or "default"
     bare = name.removesuffix(LONG_CONTEXT)
     suffix = name[len(bare) :]
-    alias = "opus" if bare == "default" else bare.lower()
     provider = provider_name(env)
+    alias = _NAMES_FOR_ALIASES.get(bare.lower(), bare.lower())
+    if alias in _RETIRED_OPUS and provider == "firstParty":
+        alias = "opus"
     if alias in ALIASES:
         aliases = _MANTLE_ALIASES if provider == "mantle" else ALIASES
         bare = env.get(f"ANTHROPIC_DEFAULT_{alias.upper()}_MODEL") or aliases[alias]
     bare = _spelled_for(provider, bare)
     return bare + suffix if suffix and describe_model(bare).window < MILLION else bare
+
+
+def resolve_fallbacks(names: str | None, env: Mapping[str, str]) -> list[str]:
+    """`fallback_model` may name several models, with commas between them."""
+    return list(dict.fromkeys(resolve_model(name, env) for name in map(str.strip, (names or "").split(",")) if name))
 
 
 def _spelled_for(provider: str, name: str) -> str:
@@ -101,11 +127,11 @@ def _spelled_for(provider: str, name: str) -> str:
     match provider:
         case "bedrock":
             version = f"-{date}-v1:0" if date else "-v1" if name == "claude-opus-4-6" else ""
-            return f"global.anthropic.{name}{version}"
+            return f"global.anthropic.{name.removesuffix('-0')}{version}"
         case "mantle":
             return f"anthropic.{name}"
         case "vertex" if date:
-            return f"{name}@{date}"
+            return f"{name.removesuffix('-0')}@{date}"
     return name
 
 
@@ -119,6 +145,8 @@ def describe_model(model: str, claude: bool = True) -> ModelSpec:
         spec = ModelSpec(None, thinking_off=None, output_cap=MILLION, claude=False, cost_basis="unknown")
     elif canonical in MODELS:
         spec = MODELS[canonical]
+    elif f"{canonical}-0" in MODELS:
+        spec = MODELS[canonical := f"{canonical}-0"]
     else:
         newest = next((_NEWEST[family] for family in _NEWEST if family in name.lower()), ALIASES["opus"])
         spec = ModelSpec(MODELS[newest].prices, thinking_off=None, cost_basis="estimate")

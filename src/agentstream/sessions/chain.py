@@ -32,7 +32,7 @@ class Tree:
             for entry in entries
             if entry.get("type") in LINKED
             and type(entry.get("uuid")) is str
-            and (sidechain or not (entry.get("isSidechain") or "teamName" in entry))
+            and (sidechain or not (entry.get("isSidechain") or entry.get("teamName")))
         }
         """In the order in which they were first written."""
 

@@ -10,7 +10,7 @@ from uuid import uuid4
 from anyio import to_thread
 
 from agentstream.sessions.chain import Tree
-from agentstream.sessions.entries import COPY_OF, SEEN
+from agentstream.sessions.entries import COPY_OF, SEEN, label
 from agentstream.sessions.jsonl import append_lines, read_entries, to_lines
 from agentstream.sessions.mirror import batch, load, supports
 from agentstream.sessions.paths import SUFFIX, Directory, find_transcript, is_uuid, store_key
@@ -42,24 +42,21 @@ def existing_transcript(session_id: str, directory: Directory) -> str:
     return path
 
 
-def _label(session_id: str, kind: str, **fields: Any) -> Json:
-    _check_id(session_id)
-    return {"type": kind, **fields, "sessionId": session_id, "uuid": new_id(), "timestamp": timestamp()}
-
-
 def _title(session_id: str, title: str) -> Json:
+    _check_id(session_id)
     if not title.strip():
         raise ValueError("title must be non-empty")
-    return _label(session_id, "custom-title", customTitle=title.strip())
+    return label(session_id, "custom-title", customTitle=title.strip())
 
 
 def _tag(session_id: str, tag: str | None) -> Json:
     """Tags are compared, so two that look the same must be the same: invisible characters go."""
+    _check_id(session_id)
     visible = "".join(c for c in tag or "" if unicodedata.category(c) not in ("Cf", "Co", "Cn"))
     text = unicodedata.normalize("NFKC", visible).strip()
     if tag is not None and not text:
         raise ValueError("tag must be non-empty; pass None to remove it")
-    return _label(session_id, "tag", tag=text)
+    return label(session_id, "tag", tag=text)
 
 
 def rename_session(session_id: str, title: str, directory: Directory = None) -> None:
@@ -125,7 +122,7 @@ def _fork(entries: list[Json], session_id: str, last: str | None, title: str | N
     # Claude Code takes the entry with the latest time for the end of the conversation.
     copies[-1]["timestamp"] = timestamp()
     copies += (
-        _label(fork_id, "content-replacement", replacements=entry.get("replacements"))
+        label(fork_id, "content-replacement", replacements=entry.get("replacements"))
         for entry in entries
         if entry.get("type") == "content-replacement" and entry.get("sessionId") == session_id
     )

@@ -1,7 +1,9 @@
 """What the entries of a transcript look like. docs/transcript-format.md describes them all."""
 
 import re
+from typing import Any
 
+from agentstream.wire.ids import new_id, timestamp
 from agentstream.wire.json import Json
 
 FORMAT_VERSION = 1
@@ -20,6 +22,11 @@ _LONGEST_PROMPT = 200
 _COMMAND = re.compile("<command-name>([^<]*)</command-name>")
 _NOT_TYPED = ("<local-command-stdout>", "<session-start-hook>", "<tick>", "<goal>", "[Request interrupted by user")
 _EDITOR_TAGS = ("ide_opened_file", "ide_selection")
+
+
+def label(session_id: str, kind: str, **fields: Any) -> Json:
+    """An entry about the whole session. Its uuid lets a store tell if it is sent twice."""
+    return {"type": kind, **fields, "sessionId": session_id, "uuid": new_id(), "timestamp": timestamp()}
 
 
 def blocks_of(entry: Json) -> list[Json]:

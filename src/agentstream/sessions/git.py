@@ -5,10 +5,10 @@ import unicodedata
 
 
 def branch(directory: str) -> str:
-    """The branch that is checked out: "HEAD" if detached, "" outside a repository."""
+    """The branch that is checked out: "HEAD", as Claude Code has it, if there is none."""
     folder = _git_folder(directory)
     head = _read(f"{folder}/HEAD") if folder else ""
-    return head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head and "HEAD"
+    return head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else "HEAD"
 
 
 def worktrees(directory: str) -> list[str]:

@@ -21,6 +21,10 @@ APPEND_SECONDS = 60.0
 RETRY_DELAYS = (0.2, 0.8)
 
 
+class StoreError(SessionError, RuntimeError):
+    """A store did not answer. Programs written for the official SDK catch this as a RuntimeError."""
+
+
 def supports(store: SessionStore, method: str) -> bool:
     """Whether a store has a method, other than by inheriting the protocol's placeholder."""
     found = getattr(store, method, None)
@@ -37,8 +41,8 @@ async def ask_store(call: Awaitable[T], timeout_ms: int) -> T:
         with anyio.move_on_after(timeout_ms / 1000):
             return await call
     except Exception as error:
-        raise SessionError(f"The session store failed: {_describe(error)}") from error
-    raise SessionError(f"The session store timed out after {timeout_ms}ms (load_timeout_ms).")
+        raise StoreError(f"The session store failed: {_describe(error)}") from error
+    raise StoreError(f"The session store timed out after {timeout_ms}ms (load_timeout_ms).")
 
 
 def _describe(error: Exception) -> str:

@@ -8,7 +8,7 @@ from agentstream.errors import SessionError
 from agentstream.sessions.journal import Journal
 from agentstream.sessions.jsonl import read_pieces
 from agentstream.sessions.locks import Release, try_lock
-from agentstream.sessions.mirror import Mirror, OnMirrorError, ask_store, supports
+from agentstream.sessions.mirror import Mirror, OnMirrorError, StoreError, ask_store, supports
 from agentstream.sessions.paths import SUFFIX, file_size, is_uuid, project_key
 from agentstream.sessions.transcript import Transcript
 from agentstream.types import SessionKey, SessionStore
@@ -26,14 +26,21 @@ async def open_transcript(
     config: Config, on_mirror_error: OnMirrorError, *, fresh: bool = False
 ) -> tuple[Transcript, Past]:
     """Start, resume or fork a session, as its only writer. `fresh` starts one whatever the options say."""
-    options = config.options
+    options, opened = config.options, None
+    if options.resume_session_at and not options.resume:
+        raise SessionError("resume_session_at needs resume, to say which session.")
+    if options.resume_drops_turn and not options.resume_session_at:
+        raise SessionError("resume_drops_turn needs resume_session_at, to say where to cut.")
     if not fresh and (options.resume or options.continue_conversation):
         from agentstream.sessions.resuming import resume
 
-        if resumed := await resume(config, on_mirror_error):
-            return resumed
-    journal = await new_journal(config, on_mirror_error, None if fresh else options.session_id)
-    return Transcript(journal, config.cwd), Past([], 0.0, {})
+        opened = await resume(config, on_mirror_error)
+    if opened is None:
+        journal = await new_journal(config, on_mirror_error, None if fresh else options.session_id)
+        opened = Transcript(journal, config.cwd), Past([], 0.0, {})
+    if not fresh and (title := (options.extra_args.get("name") or "").strip()):
+        opened[0].label("custom-title", customTitle=title)
+    return opened
 
 
 async def new_journal(config: Config, on_mirror_error: OnMirrorError, chosen_id: str | None) -> Journal:
@@ -56,7 +63,12 @@ async def _exists(config: Config, journal: Journal) -> bool:
     if journal.local and file_size(path := journal.stem + SUFFIX) and any(read_pieces(path)):
         return True
     store = readable_store(config)
-    return store is not None and bool(await ask_store(store.load(journal.key), config.options.load_timeout_ms))
+    try:
+        return store is not None and bool(await ask_store(store.load(journal.key), config.options.load_timeout_ms))
+    except StoreError:
+        if not journal.local:
+            raise
+        return False  # A mirror that is down stops no new session.
 
 
 def readable_store(config: Config) -> SessionStore | None:

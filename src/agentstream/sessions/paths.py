@@ -32,7 +32,10 @@ def project_key_for_directory(directory: Directory = None) -> str:
 
 @lru_cache(maxsize=256)
 def project_key(real_path: str) -> str:
-    path = unicodedata.normalize("NFC", real_path)
+    return _folder_name(unicodedata.normalize("NFC", real_path))
+
+
+def _folder_name(path: str) -> str:
     key = _dashed(path)
     return key if len(key) <= _LONGEST_KEY else f"{key[:_LONGEST_KEY]}-{_hash(path)}"
 
@@ -70,8 +73,15 @@ def project_folders(
         return
     own = real_directory(directory)
     yield _project_folder(projects, own), own
+    if not own.isascii() and (name := _claude_codes_name(os.path.realpath(directory))) != project_key(own):
+        yield f"{projects}/{name}", own
     if include_worktrees:
         yield from ((_project_folder(projects, other), other) for other in worktrees(own) if other != own)
+
+
+def _claude_codes_name(real_path: str) -> str:
+    """Unlike the official Python SDK, it leaves accents as they are, and counts an emoji as two characters."""
+    return _folder_name("".join(map(chr, memoryview(real_path.encode("utf-16", "surrogatepass")).cast("H")[1:])))
 
 
 def _project_folder(projects: str, directory: str) -> str:

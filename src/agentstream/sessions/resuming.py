@@ -1,11 +1,12 @@
 """Taking up an earlier session: finding it, loading it from disk and store, and going on from the right entry."""
 
 import os
+from dataclasses import replace
 
 from anyio import to_thread
 
 from agentstream.config.resolved import Config
-from agentstream.errors import SessionError
+from agentstream.errors import ConfigurationError, SessionError
 from agentstream.sessions import listing
 from agentstream.sessions.costs import cost_state, totals_so_far
 from agentstream.sessions.entries import SEEN
@@ -16,6 +17,7 @@ from agentstream.sessions.mirror import OnMirrorError, ask_store, load, supports
 from agentstream.sessions.opening import Past, journal_for, lock_folder, new_journal, readable_store
 from agentstream.sessions.paths import SUFFIX, file_size, find_transcript, is_uuid, project_key
 from agentstream.sessions.recall import UnknownSessionError, recall
+from agentstream.sessions.summary import fold
 from agentstream.sessions.transcript import Transcript
 from agentstream.types import SessionKey, SessionStore
 from agentstream.wire.json import Json
@@ -29,20 +31,20 @@ async def resume(config: Config, on_mirror_error: OnMirrorError) -> tuple[Transc
     options, store = config.options, readable_store(config)
     if options.session_id and not options.fork_session:
         raise SessionError("session_id goes with resume or continue_conversation only if fork_session is set.")
-    session_id = await _choose(config)
+    session_id, path = await _locate(config)
     if session_id is None:
         return None
-    path = None
-    if options.persist_session or store is None:
-        path = find_transcript(session_id, config.cwd, config.config_dir) or await to_thread.run_sync(
-            find_transcript, session_id, None, config.config_dir
-        )
-    project = os.path.basename(os.path.dirname(path)) if path else project_key(config.cwd)
+    projects, folder = os.path.split(os.path.dirname(path or ""))
+    project = folder if projects == f"{config.config_dir}/projects" else project_key(config.cwd)
     key: SessionKey = {"project_key": project, "session_id": session_id}
-    if options.fork_session:
+    if not is_uuid(session_id):
+        # A file under any other name is someone's copy, and no session to add to.
+        config, store = replace(config, options=replace(options, fork_session=True)), None
+    if config.options.fork_session:
         journal = await new_journal(config, on_mirror_error, options.session_id)
     else:
         journal = journal_for(config, on_mirror_error, key, await lock(lock_folder(config), session_id))
+        journal.stem = path.removesuffix(SUFFIX) if path else journal.stem
         # The last writer may have made the file while we waited.
         path = path or (journal.stem + SUFFIX if journal.local else None)
     try:
@@ -65,6 +67,19 @@ def _read(path: str) -> list[Json]:
         return [entry for entry in read_entries(path) if "type" in entry]
     except OSError as error:
         raise SessionError(f"The session cannot be read: {error}") from None
+
+
+async def _locate(config: Config) -> tuple[str | None, str | None]:
+    """The id of the session that the options name, and its file if it has one that may be read."""
+    options = config.options
+    named = os.path.normpath(os.path.join(config.cwd, options.resume or ""))
+    if options.resume and named.endswith(SUFFIX) and file_size(named):
+        return os.path.basename(named).removesuffix(SUFFIX), named
+    session_id = await _choose(config)
+    if session_id is None or (readable_store(config) is not None and not options.persist_session):
+        return session_id, None
+    nearby = find_transcript(session_id, config.cwd, config.config_dir)
+    return session_id, nearby or await to_thread.run_sync(find_transcript, session_id, None, config.config_dir)
 
 
 async def _choose(config: Config) -> str | None:
@@ -90,7 +105,7 @@ async def _choose(config: Config) -> str | None:
 
 async def newest_in_store(store: SessionStore, project: str, timeout_ms: int) -> str | None:
     if not supports(store, "list_sessions"):
-        raise SessionError("continue_conversation needs a session store that has list_sessions().")
+        raise ConfigurationError("continue_conversation needs a session store that has list_sessions().")
     for row in sorted(await ask_store(store.list_sessions(project), timeout_ms), key=lambda row: -row["mtime"]):
         if is_uuid(session_id := row["session_id"]):
             entries = await ask_store(load(store, {"project_key": project, "session_id": session_id}), timeout_ms)
@@ -107,10 +122,8 @@ def _take_up(
         raise UnknownSessionError(f"No conversation found: there is no session {key['session_id']}.")
     only_stored = _missing(stored, local)
     entries = local + only_stored
-    found, totals = (
-        recall(entries, options.resume_session_at, options.resume_drops_turn),
-        totals_so_far(entries, stored),
-    )
+    found = recall(entries, options.resume_session_at, options.resume_drops_turn)
+    totals = totals_so_far(entries, stored)
     if options.fork_session:
         copied = [_for_fork(entry) for entry in found.entries]
     else:
@@ -119,6 +132,8 @@ def _take_up(
         copied = []
     for entry in copied + found.merged:
         transcript.add(entry)
+    if options.fork_session:
+        _copy_labels(entries, transcript)
     if options.fork_session or found.merged:
         transcript.note(cost_state(transcript.session_id, *totals))
         transcript.flush()
@@ -142,6 +157,14 @@ def _even_out(config: Config, journal: Journal, only_stored: list[Json], local: 
             raise cannot_save(journal.key["session_id"], error) from None
     if journal.mirror and readable_store(config) is not None:
         journal.mirror.add(journal.key, to_lines(_missing(local, stored)))
+
+
+def _copy_labels(entries: list[Json], transcript: Transcript) -> None:
+    labels = fold({}, (entry for entry in entries if entry.get("type") in ("custom-title", "tag")))
+    if title := labels.get("custom_title"):
+        transcript.label("custom-title", customTitle=title)
+    if tag := labels.get("tag"):
+        transcript.label("tag", tag=tag)
 
 
 def _for_fork(entry: Json) -> Json:

@@ -2,7 +2,7 @@
 
 from agentstream.sessions import git
 from agentstream.sessions.costs import cost_state
-from agentstream.sessions.entries import FORMAT, FORMAT_VERSION, KEPT, REQUEST, SEEN, prompt_of
+from agentstream.sessions.entries import FORMAT, FORMAT_VERSION, KEPT, REQUEST, SEEN, label, prompt_of
 from agentstream.sessions.journal import MAIN, Journal
 from agentstream.version import PROTOCOL_VERSION
 from agentstream.wire.ids import new_id, timestamp
@@ -83,6 +83,10 @@ class Transcript:
     def note(self, entry: Json) -> None:
         """Buffer an entry of the main transcript that is no part of the chain."""
         self._journal.buffer(MAIN).append(encode(entry) + b"\n")
+
+    def label(self, kind: str, **fields: str) -> None:
+        """Buffer the session's title or tag."""
+        self.note(clean(label(self.session_id, kind, **fields)))
 
     def charge(self, record: Json, cost_usd: float, model_usage: Json) -> None:
         """Buffer one model request, and the session's running totals after it."""

@@ -44,6 +44,11 @@ class _Recording(ModelServer):
         self.path = os.path.abspath(path)
         self._masks = Masks(folders or {}, ignore)
 
+    @property
+    def env(self) -> dict[str, str]:
+        # The run takes this server for Anthropic's API, but a cloud may be behind it.
+        return super().env | {"CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS": "1"}
+
     def options(self, **overrides: Any) -> ClaudeAgentOptions:
         self._masks.add_cwd(overrides.get("cwd") or os.getcwd())
         self._masks.add_secrets(overrides.get("env", {}))
