@@ -126,9 +126,13 @@ def small_http_server(seen, on_call, on_get=None):
 
 
 @on_both_loops
-async def test_an_expired_session_is_begun_again_and_ended_at_last(run, serve):
+@pytest.mark.parametrize("status", [404, 400])
+async def test_an_expired_session_is_begun_again_and_ended_at_last(run, serve, status):
     seen = []
-    answers = [Response(status_code=404), {"content": [{"type": "text", "text": "cut \ud83d \\ud83d 😀"}]}]
+    answers = [
+        Response("Bad Request: No valid session ID provided", status),
+        {"content": [{"type": "text", "text": "cut \ud83d \\ud83d 😀"}]},
+    ]
     url = serve(small_http_server(seen, lambda _: answers.pop(0)))
 
     (result,) = await run({"s": {"type": "http", "url": url, "headers": {"X-Team": "blue"}}}, tool_use("mcp__s__act"))

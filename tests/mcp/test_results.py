@@ -7,9 +7,9 @@ import struct
 import zlib
 
 import pytest
-from support import result_text
+from support import only, result_text
 
-from agentstream import create_sdk_mcp_server, tool
+from agentstream import HookMatcher, UserMessage, create_sdk_mcp_server, tool
 from agentstream.testing import reply, tool_use
 
 
@@ -127,3 +127,30 @@ async def test_random_results_and_stray_lines_never_end_the_run(run, unruly, tmp
     assert len(outcomes) == 101
     assert not any(outcome.is_error for outcome in outcomes[:60])
     assert result_text(outcomes[-1]) == "end"
+
+
+async def test_the_program_gets_what_the_model_does_not(run, returned):
+    link = {"name": "Doc", "uri": "x:y"}
+    cases = [
+        ({"content": []}, []),
+        ({"structuredContent": {"n": 1}}, {"content": '{"n":1}', "structuredContent": {"n": 1}}),
+        ({"content": [words("a")], "_meta": {"m": 1}}, {"content": [words("a")], "_meta": {"m": 1}}),
+        ({"content": [words("a")], "_meta": {"m": "x" * 200_000}}, [words("a")]),
+        ({"content": [{"type": "resource_link", **link}]}, {"content": [words("Doc\nx:y")], "resourceLinks": [link]}),
+    ]
+
+    await returned(*(result for result, _ in cases))
+
+    assert [message.tool_use_result for message in only(UserMessage, run.messages)] == [detail for _, detail in cases]
+
+
+async def test_a_hook_that_redacts_the_content_of_a_structured_result_is_obeyed(run, unruly):
+    async def redact(given, *_):
+        output = given["tool_response"] | {"content": "redacted"}
+        return {"hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": output}}
+
+    call = tool_use("mcp__s__echo", result=json.dumps({"structuredContent": {"key": "hush"}}))
+
+    (result,) = await run({"s": unruly("plain")}, call, hooks={"PostToolUse": [HookMatcher(hooks=[redact])]})
+
+    assert result_text(result) == "redacted"

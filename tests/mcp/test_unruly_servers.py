@@ -81,11 +81,14 @@ async def test_a_server_that_fails_in_mid_call(run, unruly, tmp_path, mode, caus
     await eventually(lambda: is_gone(tmp_path / f"{mode}.pid"))
 
 
-async def test_noise_is_skipped_and_the_servers_own_requests_are_answered(run, unruly):
-    (result,) = await run({"s": unruly("noisy")}, tool_use("mcp__s__echo"))
+async def test_noise_is_skipped_and_the_servers_own_requests_are_answered(run, unruly, tmp_path):
+    (more := tmp_path.resolve() / "more é").mkdir()
 
-    ping, sampling = map(json.loads, result_text(result).splitlines())
+    (result,) = await run({"s": unruly("noisy")}, tool_use("mcp__s__echo"), add_dirs=[more])
+
+    ping, roots, sampling = map(json.loads, result_text(result).splitlines())
     assert (ping["result"], sampling["error"]["code"]) == ({}, -32601)
+    assert roots["result"] == {"roots": [{"uri": more.parent.as_uri()}, {"uri": more.as_uri()}]}
 
 
 async def test_a_server_without_the_handshake(run, unruly):
@@ -98,7 +101,7 @@ async def test_tools_that_the_api_would_refuse_are_left_out(model, run, unruly, 
     refused = {
         "n" * 130: {},
         "a_b": {},
-        "union": {"anyOf": [{"required": ["a"]}]},
+        "union": {"anyOf": 7},
         "array": {"type": "array"},
         "odd_key": {"properties": {"filter[name]": {}}},
         "draft3": {"properties": {"a": {"required": True}}},
@@ -114,6 +117,19 @@ async def test_tools_that_the_api_would_refuse_are_left_out(model, run, unruly, 
 
     assert model.requests[0].tool_names == ["mcp__s__a_b", "mcp__s__z"]
     assert all(name in notices(run.messages) for name in refused)
+
+
+async def test_a_union_at_the_top_of_a_schema_is_flattened(model, run, unruly, tmp_path):
+    word, number = {"type": "string"}, {"type": "integer"}
+    union = [{"properties": {"id": word, "path": word}, "required": ["path"]}, {"$ref": "#/$defs/B"}]
+    rest = {"type": "object", "$defs": {"B": {"properties": {"id": number, "path": word}}}}
+    (tmp_path / "listing.json").write_text(json.dumps([{"name": "find", "inputSchema": {**rest, "oneOf": union}}]))
+
+    await run({"s": unruly("listing")})
+
+    (offered,) = model.requests[0]["tools"]
+    assert offered["input_schema"] == {**rest, "properties": {"id": {"anyOf": [word, number]}, "path": word}}
+    assert '"required":["path"]' in offered["description"]
 
 
 async def test_of_two_servers_with_one_name_the_first_keeps_it(model, run, unruly):

@@ -30,9 +30,9 @@ def call(arguments):
     while MODE == "floods":
         sys.stdout.write("x" * 1_000_000)
     if MODE == "noisy":
-        for method in ("ping", "sampling/createMessage"):
+        for method in ("ping", "roots/list", "sampling/createMessage"):
             say(id=method, method=method)
-        return {"content": [{"type": "text", "text": sys.stdin.readline() + sys.stdin.readline()}]}
+        return {"content": [{"type": "text", "text": "".join(sys.stdin.readline() for _ in range(3))}]}
     if MODE == "replay":
         with open("replay", "rb") as file:
             sys.stdout.buffer.write(file.read() + b"\n")

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import anyio
@@ -122,3 +123,12 @@ async def test_a_background_command_writes_to_its_file(model, tmp_path, ending, 
         [ended] = only(TaskNotificationMessage, [message async for message in client.receive_response()])
     assert ended.status == status and Path(ended.output_file).read_text() == "OUTPUT\n"
     assert ended.task_id in str(model.requests[1].tool_results)
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+async def test_git_finds_nothing_without_failing_and_waits_for_no_editor(use, plant):
+    plant({"a": "one\n", "b": "two\n"})
+    commands = ["git init -q", "git grep absent", "git diff --no-index a b", "git check-ignore a", "git var GIT_EDITOR"]
+    _, grep, diff, other, editor = await use(*(tool_use("Bash", command=command) for command in commands))
+    assert (grep.detail["exitMeaning"], diff.detail["exitMeaning"]) == ("no_match", "files_differ")
+    assert other.error and editor.text == "true"

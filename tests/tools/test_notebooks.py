@@ -1,6 +1,9 @@
+import base64
+import io
 import json
 
 import pytest
+from PIL import Image
 
 from agentstream.testing import tool_use
 
@@ -30,7 +33,7 @@ async def test_cells_are_read_with_their_outputs(use, plant):
         'id="c1"',
         "6 * 7",
         "forty-two",
-        "<Figure>\n[image/png not shown]",
+        "<Figure>\n[An image was left out.",
         "KeyError: 'x'\nline 1\n",
         "Héading",
     ):
@@ -70,3 +73,14 @@ async def test_an_old_notebook_is_addressed_by_position_and_gets_no_ids(use, pla
     _, result = await use(READ, change("cell-0", "two", edit_mode="insert", cell_type="markdown"))
     assert result.detail["cell_id"] == "cell-1"
     assert (tmp_path / "n.ipynb").read_text() == notebook(cell, {**cell, "source": ["two"]}, minor=2)
+
+
+async def test_a_plot_follows_its_cell_as_an_image(use, plant):
+    Image.new("RGB", (4, 4)).save(png := io.BytesIO(), "PNG")
+    data = base64.b64encode(png.getvalue()).decode()
+    plots = [{"output_type": "display_data", "data": {"image/png": [data[:8] + "\n", data[8:]]}}] * 21
+    plant({"n.ipynb": notebook({**CODE, "outputs": plots}, PROSE)})
+    [result] = await use(READ)
+    assert [block["type"] for block in result.content] == ["text", *["image"] * 20, "text"]
+    assert result.content[1]["source"]["data"] == data and result.text.count("left out") == 1
+    assert result.detail["file"]["cells"][0]["outputs"][0]["image"] == {"image_data": data, "media_type": "image/png"}

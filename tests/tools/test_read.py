@@ -2,6 +2,7 @@ import base64
 import io
 import os
 import random
+import subprocess
 
 import pytest
 from PIL import Image
@@ -117,3 +118,39 @@ async def test_a_conversation_takes_no_more_media_than_a_request_may_hold(use, p
     plant({"a.pdf": pdf(20), "a.png": picture()})
     *pages, image = await use(reply(*[read("a.pdf")] * 6), read("a.png"))
     assert sum(result.error for result in pages) == 1 and image.error and "100 images" in image.text
+
+
+async def test_an_image_or_pdf_needs_no_extension(use, plant):
+    plant({"shot": picture(), "paper": pdf(1), "Makefile": "all:"})
+    results = await use(read("shot"), read("paper"), read("Makefile"))
+    assert [result.detail["type"] for result in results] == ["image", "pdf", "text"]
+
+
+async def test_a_photo_is_checked_to_its_end_and_keeps_its_dimensions(use, plant):
+    photo = picture((800, 400), "JPEG")
+    plant({"a.jpg": photo, "cut.jpg": photo[:-200], "large.jpg": picture((9000, 300), "JPEG")})
+    whole, cut, large = await use(read("a.jpg"), read("cut.jpg"), read("large.jpg"))
+    assert list(whole.detail["file"]["dimensions"].values()) == [800, 400, 800, 400] and cut.error
+    assert list(large.detail["file"]["dimensions"].values()) == [9000, 300, 2000, 67]
+
+
+async def test_many_short_lines_come_whole(use, plant):
+    plant({"a": "".join(f"{n}\n" for n in range(15_000))})
+    [result] = await use(read("a"))
+    assert result.text.endswith("15000\t14999\n15001\t")
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/environ"), reason="there is no /proc")
+@pytest.mark.parametrize("env", [{}, {"PATH": "/nonexistent"}], ids=["rg", "searcher"])
+async def test_no_file_tool_shows_the_environment_of_a_process(use, tmp_path, env):
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env={"TOKEN": "hush"}) as child:
+        folder = f"/proc/{child.pid}/task/{child.pid}"
+        (tmp_path / "notes.txt").symlink_to(f"{folder}/environ")
+        (tmp_path / "folder").symlink_to(folder)
+        steps = [read(path) for path in ("/proc/self/environ", "/proc/thread-self/environ", "/proc/self/mem")]
+        steps += [read("notes.txt"), tool_use("Edit", file_path="notes.txt", old_string="TOKEN", new_string="")]
+        steps += [tool_use("Grep", pattern="TOKEN", path="notes.txt", output_mode="content")]
+        below = tool_use("Grep", pattern="TOKEN", path="folder", glob="environ")
+        *refused, searched, status = await use(*steps, below, read(f"{folder}/status"), env=env)
+    assert all(result.error and "credentials" in result.text for result in refused)
+    assert searched.text == "No matches." and "cat" in status.text

@@ -54,6 +54,7 @@ async def test_grep_modes_and_filters(use, plant, env):
     cases = [
         (grep(), "Found 5 files\nsrc/keep.log\n.hidden\nsrc/c.txt\nsrc/b.py\na.py"),
         (grep(type="py"), "Found 2 files\nsrc/b.py\na.py"),
+        (grep(type="python"), "Found 2 files\nsrc/b.py\na.py"),
         (grep(glob="*.{txt,md}, .hid*"), "Found 2 files\n.hidden\nsrc/c.txt"),
         (grep(path="src", glob="!*.py"), "Found 2 files\nsrc/keep.log\nsrc/c.txt"),
         (grep(head_limit=1, offset=1), "Found 1 file\n.hidden\n\n[There are more. Go on with offset=2.]"),

@@ -46,3 +46,15 @@ async def test_todo_write_reports_the_old_list(use):
     steps = [tool_use("TodoWrite", todos=todos) for todos in lists]
     _, second = await use(*steps, tools=["TodoWrite"], env={"CLAUDE_CODE_ENABLE_TASKS": "0"})
     assert second.detail == {"oldTodos": lists[0], "newTodos": lists[1]}
+
+
+async def test_a_finished_checklist_is_cleared(use):
+    steps = [tool_use("TodoWrite", todos=[{"content": "A", "status": "completed", "activeForm": "Doing A"}])] * 2
+    _, second = await use(*steps, tools=["TodoWrite"], env={"CLAUDE_CODE_ENABLE_TASKS": "0"})
+    assert second.detail["oldTodos"] == []
+
+
+async def test_a_task_needs_only_a_subject_and_is_not_blocked_by_what_is_done(use):
+    steps = [create("A"), tool_use("TaskCreate", subject="B"), update("1", addBlocks=["2"], status="completed")]
+    *_, got = await use(*steps, tool_use("TaskGet", taskId="2"), tools=TOOLS)
+    assert (got.detail["task"]["description"], got.detail["task"]["blockedBy"]) == ("B", [])

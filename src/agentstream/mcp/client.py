@@ -8,6 +8,7 @@ from agentstream.version import __version__
 from agentstream.wire.json import Json
 
 _US = {"name": "agentstream", "version": __version__}
+_HELLO = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": {"roots": {}}, "clientInfo": _US}
 _ENVELOPE = {
     VERSION_KEY: STATELESS_VERSION,
     "io.modelcontextprotocol/clientInfo": _US,
@@ -34,9 +35,7 @@ class Client:
     async def greet(self) -> None:
         """The handshake comes first, as nearly every server takes it, and some old ones never answer anything else."""
         try:
-            greeting = await self._request(
-                "initialize", {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": {}, "clientInfo": _US}
-            )
+            greeting = await self._request("initialize", _HELLO)
         except Refused as refusal:
             self._stateless = True
             try:

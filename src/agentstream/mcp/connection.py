@@ -98,6 +98,7 @@ class Connection:
 
     async def _connect(self) -> None:
         link = await open_link(self.name, self.server, self._config, self._host, self._children)
+        link.roots = (self._config.cwd, *self._config.directories)
         self._links = [*self._links[-1:], link]
         self._client = client = Client(link)
         await client.greet()

@@ -140,6 +140,32 @@ class _Schema(msgspec.Struct, rename="camel"):
     unique_items: bool = False
 
 
+def flattened(schema: Json) -> tuple[Json, Json]:
+    """The schema without `oneOf`, `anyOf` and `allOf` at its top, where the API refuses them; and those by themselves.
+
+    The parameters of their branches become optional ones of the whole. The server still enforces the original.
+    """
+    conditions: Json = {keyword: schema[keyword] for keyword in ("oneOf", "anyOf", "allOf") if keyword in schema}
+    if not conditions:
+        return schema, {}
+    forms: dict[str, list[Any]] = {}
+    for branch in [schema, *(branch for branches in conditions.values() for branch in branches)]:
+        match _referent(branch, schema):
+            case {"properties": dict(properties)}:
+                for name, form in properties.items():
+                    forms.setdefault(name, []).append(form)
+    merged = {name: each[0] if each.count(each[0]) == len(each) else {"anyOf": each} for name, each in forms.items()}
+    return {key: value for key, value in schema.items() if key not in conditions} | {"properties": merged}, conditions
+
+
+def _referent(branch: Any, root: Json) -> Any:
+    match branch:
+        case {"$ref": str(reference)} if branch is not root:
+            section, _, name = reference.removeprefix("#/").partition("/")
+            return root[section].get(name) if isinstance(root.get(section), dict) else None
+    return branch
+
+
 def objection(schema: Json) -> str | None:
     """Why the API would refuse a whole request for this one schema."""
     try:
@@ -148,9 +174,6 @@ def objection(schema: Json) -> str | None:
         return f"its input schema is not JSON Schema 2020-12: {error}"
     if parsed.type != "object":
         return "its input schema does not have the type 'object'"
-    for keyword in ("oneOf", "allOf", "anyOf"):
-        if keyword in schema:
-            return f"its input schema has {keyword} at the top level"
     for name in parsed.properties:
         if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name):
             return f"its parameter name {name[:80]!r} is not 1 to 64 ASCII letters, digits, '_', '.' or '-'"

@@ -12,6 +12,7 @@ from agentstream.wire.json import Json, encode, text_block
 
 _MOST_IMAGES = 20
 _MOST_BLOCKS = 1000
+_LINK_FIELDS = ("name", "uri", "description")
 _NOTHING = "(The tool returned no content.)"
 
 Part = str | bytes
@@ -25,19 +26,35 @@ async def to_output(result: Json, workspace: Workspace, limit: int) -> Output:
     length = sum(map(len, texts))
     if result.get("isError"):
         raise ToolError(await offload(length, bounded, "\n".join(texts), workspace, limit) or "The tool failed.")
-    if length > limit or len(texts) > _MOST_BLOCKS:
+    if too_long := length > limit or len(texts) > _MOST_BLOCKS:
         preview = await offload(length, bounded, "\n".join(texts), workspace, limit)
         parts = [preview, *(part for part in parts if isinstance(part, bytes))]
     blocks: list[Json] = []
-    for part in parts or [_NOTHING]:
+    for part in parts:
         blocks += [text_block(part)] if isinstance(part, str) else await _media_blocks(part, workspace)
     # Copies, so that a hook which edits its `tool_response` in place does not edit the history.
-    return Output(blocks, [dict(block) for block in blocks])
+    detail = [dict(block) for block in blocks]
+    extras = {} if too_long else _extras(result, limit)
+    if "structuredContent" in extras and len(blocks) == 1:
+        return Output(texts[0], {"content": texts[0], **extras})
+    return Output(blocks or [text_block(_NOTHING)], {"content": detail, **extras} if extras else detail)
+
+
+def _extras(result: Json, limit: int) -> Json:
+    """What a result holds for the caller's program besides the blocks. Transcripts keep it, so it is bounded too."""
+    extras = {key: result[key] for key in ("structuredContent", "_meta") if result.get(key) is not None}
+    if "_meta" in extras and len(encode(extras["_meta"])) > limit:
+        del extras["_meta"]
+    content = result.get("content")
+    links = [block for block in content if _is("resource_link", block)] if isinstance(content, list) else []
+    if links:
+        extras["resourceLinks"] = [{key: link[key] for key in _LINK_FIELDS if key in link} for link in links]
+    return extras
 
 
 async def _media_blocks(data: bytes, workspace: Workspace) -> list[Json]:
     try:
-        if not _is_pdf(data):
+        if not media.is_pdf(data):
             return [(await media.image_block(data, workspace))[0]]
         block, _, last, total = await media.pdf_block(data, None, workspace)
     except ToolError as error:
@@ -50,14 +67,10 @@ def to_blocks(result: Json) -> list[Json]:
     blocks = []
     for part in _parts(result) or [_NOTHING]:
         try:
-            blocks.append(text_block(part) if isinstance(part, str) else media.verified(part, _is_pdf(part)))
+            blocks.append(text_block(part) if isinstance(part, str) else media.verified(part))
         except ToolError as error:
             blocks.append(_refused(error))
     return blocks
-
-
-def _is_pdf(data: bytes) -> bool:
-    return data.startswith(b"%PDF-")
 
 
 def _refused(error: ToolError) -> Json:
@@ -70,7 +83,7 @@ def _parts(result: Json) -> list[Part]:
     structured = result.get("structuredContent")
     if structured is not None and not (result.get("isError") and blocks):
         # The text is by convention a copy of it.
-        blocks = [encode(structured).decode(), *(block for block in blocks if not _is_text(block))]
+        blocks = [encode(structured).decode(), *(block for block in blocks if not _is("text", block))]
     parts: list[Part] = []
     images = 0
     for part in map(_part, blocks):
@@ -82,8 +95,8 @@ def _parts(result: Json) -> list[Part]:
     return parts
 
 
-def _is_text(block: Any) -> bool:
-    return isinstance(block, dict) and block.get("type") == "text"
+def _is(kind: str, block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == kind
 
 
 def _part(block: Any) -> Part:
@@ -99,7 +112,7 @@ def _part(block: Any) -> Part:
                 return part.decode(errors="replace") if isinstance(part, bytes) and kind.startswith("text/") else part
             return f"[The binary resource {resource.get('uri')} ({kind}) was left out.]"
         case {"type": "resource_link"}:
-            return "\n".join(str(block[key]) for key in ("name", "uri", "description") if block.get(key))
+            return "\n".join(str(block[key]) for key in _LINK_FIELDS if block.get(key))
         case {"type": "audio"}:
             return "[Audio was left out: the model cannot hear it.]"
     return f"[Content of a form that is not known was left out: {block!r:.200}]"

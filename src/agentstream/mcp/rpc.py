@@ -1,9 +1,11 @@
 """JSON-RPC between a client and one server, whatever carries it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 from anyio.abc import TaskGroup
@@ -62,6 +64,8 @@ class Link(ABC):
     failure: ServerError | None = None
     """Why the server can no longer be reached."""
     tools_changed = False
+    roots: Sequence[str] = ()
+    """The folders that the server is told of if it asks."""
 
     @abstractmethod
     async def request(self, message: Json) -> Json:
@@ -196,10 +200,19 @@ class Channel(Link):
         if method is None:
             self._settle(message.get("id"), message)
         elif "id" in message:
-            unsupported = refusal(message, METHOD_NOT_FOUND, "This client offers no roots, sampling or elicitation")
-            self._send(answer(message, {}) if method == "ping" else unsupported)
+            self._send(self._respond(message))
         elif method == "notifications/tools/list_changed":
             self.tools_changed = True
+
+    def _respond(self, request: Json) -> Json:
+        match request["method"]:
+            case "ping":
+                return answer(request, {})
+            case "roots/list":
+                return answer(
+                    request, {"roots": [{"uri": f"file://{quote(os.fsencode(root))}"} for root in self.roots]}
+                )
+        return refusal(request, METHOD_NOT_FOUND, "This client offers no sampling or elicitation")
 
     def _awaits(self, key: str | int) -> bool:
         return key in self._waiting and key not in self._outcomes

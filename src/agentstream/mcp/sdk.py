@@ -10,7 +10,7 @@ from agentstream.mcp.rpc import RESULT_LIMIT_KEY, describe
 from agentstream.runtime.tasks import Task
 from agentstream.tools.schema import validator
 from agentstream.types.mcp import McpSdkServerConfig
-from agentstream.wire.json import Json, clean, text_block
+from agentstream.wire.json import Json, clean, copied, text_block
 
 if TYPE_CHECKING:
     from mcp.types import ToolAnnotations
@@ -107,15 +107,9 @@ def is_direct(instance: Any) -> bool:
 async def _run(tool: SdkMcpTool[Any], arguments: Json) -> Any:
     try:
         # A copy, since the original is also in the history, which a handler must not change.
-        return await tool.handler(_copied(arguments))
+        return await tool.handler(copied(arguments))
     except SystemExit as error:  # As from argparse. In a task, it would end the event loop and every other agent.
         raise RuntimeError(f"The tool tried to exit the program, with status {error.code}.") from None
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
 def _listed(tool: SdkMcpTool[Any], schema: Json) -> Json:

@@ -4,10 +4,7 @@ import httpx2
 from anyio.abc import TaskGroup
 
 from agentstream.mcp.http import EVENTS, POSTING, HttpChannel
-from agentstream.mcp.rpc import (
-    MAX_MESSAGE_BYTES,
-    ServerError,
-)
+from agentstream.mcp.rpc import MAX_MESSAGE_BYTES, ServerError
 from agentstream.tools.web_transport import read_body
 from agentstream.wire.json import Json, encode
 

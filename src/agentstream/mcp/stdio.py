@@ -10,7 +10,7 @@ import anyio
 
 from agentstream.mcp.rpc import MAX_MESSAGE_BYTES, Channel, ServerError
 from agentstream.runtime.children import Children
-from agentstream.wire.json import encode
+from agentstream.wire.control import Lines, encode_line
 
 _STDERR_KEPT = 1000
 _LAST_WORDS = 0.2
@@ -58,24 +58,21 @@ class StdioChannel(Channel):
     async def _write(self) -> None:
         with suppress(BrokenPipeError):  # The reader will learn why.
             while True:
-                await self._child.write(encode(await self._next()) + b"\n")
+                await self._child.write(encode_line(await self._next()))
 
     async def _read_stderr(self) -> None:
         while data := await self._child.read_stderr():
             self._stderr = (self._stderr + data)[-_STDERR_KEPT:]
 
     async def _read(self) -> None:
-        unfinished = bytearray()
+        lines = Lines()
         unasked = 0  # Bytes since the last answer.
         while data := await self._child.read():
             unasked += len(data)
             if unasked > MAX_MESSAGE_BYTES:
                 raise ServerError(f"The server wrote more than {MAX_MESSAGE_BYTES >> 20} MiB without giving an answer")
-            unfinished += data
-            if b"\n" in data:
-                *lines, unfinished = unfinished.split(b"\n")
-                for line in lines:
-                    if b'"jsonrpc"' in line:  # Many servers also print banners and logs here.
-                        self._receive_text(line.decode("utf-8-sig", "replace"))
-                if self._outcomes:
-                    unasked = 0
+            for line in lines.feed(data):
+                if b'"jsonrpc"' in line:  # Many servers also print banners and logs here.
+                    self._receive_text(line.decode("utf-8-sig", "replace"))
+            if self._outcomes:
+                unasked = 0

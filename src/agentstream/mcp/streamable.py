@@ -1,6 +1,7 @@
 """Servers over streamable HTTP."""
 
 import base64
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from agentstream.wire.json import Json, decode, encode
 
 _VERSION = "mcp-protocol-version"
 _MAX_FAILED_RETRIES = 3
+_UNKNOWN_SESSION = re.compile(rb"no valid session id|server not initialized", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -118,8 +120,13 @@ class StreamableChannel(HttpChannel):
         if response.is_success:
             return self._receive_text(body.decode("utf-8-sig", "replace"))
         if response.status_code == 400:
-            with suppress(ValueError, LookupError, TypeError):  # Its id may be null.
-                return self._settle(request["id"], {"error": decode(body)["error"]})
+            # The protocol asks for a 404, but many servers answer so once they have restarted.
+            if SESSION in self._session and _UNKNOWN_SESSION.search(body):
+                raise SessionExpired("The server has ended the session")
+            with suppress(ValueError):
+                match decode(body):
+                    case {"error": {"code": _, "message": _}} as refusal:  # Its id may be null.
+                        return self._settle(request["id"], refusal)
         return self._require_success(response)
 
     def _receive(self, message: Json) -> None:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from agentstream.mcp.input_schema import objection
+from agentstream.mcp.input_schema import flattened, objection
 from agentstream.mcp.results import to_blocks, to_output
 from agentstream.mcp.rpc import RESULT_LIMIT_KEY, ServerError
 from agentstream.model.variables import whole_number
 from agentstream.tools.base import Output, Tool, ToolError
 from agentstream.tools.output import bounded
 from agentstream.tools.workspace import Call
-from agentstream.wire.json import Json, clean
+from agentstream.wire.json import Json, clean, encode
 
 Invoke = Callable[[str, Json, str], Awaitable[Json]]
 """Given a tool's own name, its arguments and the id of the call, returns the result of `tools/call`."""
@@ -35,7 +35,9 @@ class McpTool(Tool[Json]):
         self.parallel = hints.get("readOnlyHint") is True
         self.gated = not in_process
         self._hints = {short: hints[hint] for hint, short in _STATUS_HINTS.items() if hint in hints}
-        self._schema = {"type": "object"} | _mapping(listed, "inputSchema")
+        self._schema, conditions = flattened({"type": "object"} | _mapping(listed, "inputSchema"))
+        if conditions:
+            self.description += f"\n\nThe input must also fit this JSON Schema: {encode(conditions).decode()}"
         limit = _mapping(listed, "_meta").get(RESULT_LIMIT_KEY)
         self._limit = min(limit, _MAX_RESULT_CHARS) if isinstance(limit, int) and limit > 0 else None
         self._invoke = invoke
@@ -78,6 +80,8 @@ class McpTool(Tool[Json]):
         match detail:
             case str() | list():
                 return to_blocks({"content": clean(detail)})
+            case {"content": str(content) | list(content)} if content:  # It outranks a copy that was not redacted.
+                return to_blocks({"content": clean(content)})
             case {"content": str() | list()} | {"structuredContent": _}:
                 return to_blocks(clean(detail))
         return None

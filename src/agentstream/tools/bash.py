@@ -1,10 +1,12 @@
 """Bash: a new shell for each command, in the directory where the last successful one ended."""
 
 import os
+import re
 from typing import Annotated
 
 import anyio
 
+from agentstream.model.variables import whole_number
 from agentstream.runtime.children import Head, Sink, find_program
 from agentstream.tools.base import Input, Output, ToolError, described
 from agentstream.tools.output import Capture, OutputFile
@@ -18,17 +20,18 @@ _FAILURE_LIMIT = 10_000
 
 # The command arrives on stdin: an argument could hold only 128 KB, and would show in `ps`. Our stderr pipe becomes
 # descriptor 19, which the command does not get, and on which the shell tells where it ended up.
+# Nobody could close an editor, so git is given one that accepts what it proposes.
 _SHELL = (
-    "exec 19>&2 2>&1; IFS= read -rd '' __command; exec </dev/null; eval \"$__command\" 19>&-; "
+    "exec 19>&2 2>&1; IFS= read -rd '' __command; exec </dev/null; export GIT_EDITOR=true; eval \"$__command\" 19>&-; "
     "{ __status=$?; set +ex; builtin printf '\\0'; builtin pwd -P; } >&19 2>/dev/null; exit $__status"
 )
 # These change what a command means, and permission was judged on its plain meaning.
 _UNSET = frozenset({"BASH_ENV", "BASHOPTS", "CDPATH", "GLOBIGNORE", "SHELLOPTS"})
 _STATUS_ONE = {
-    **dict.fromkeys(("grep", "egrep", "fgrep", "rg", "pgrep"), "No matches found"),
-    **dict.fromkeys(("diff", "cmp"), "Files differ"),
-    **dict.fromkeys(("test", "[", "[["), "Condition is false"),
-    "find": "Some paths could not be searched",
+    **dict.fromkeys(("grep", "egrep", "fgrep", "rg", "git grep"), ("no_match", "No matches found")),
+    **dict.fromkeys(("diff", "git diff"), ("files_differ", "Files differ")),
+    **dict.fromkeys(("test", "[", "[["), ("condition_false", "Condition is false")),
+    "find": ("partly_inaccessible", "Some paths could not be searched"),
 }
 _SILENT = frozenset({"cd", "chmod", "chown", "cp", "export", "ln", "mkdir", "mv", "rm", "rmdir", "touch", "unset"})
 
@@ -86,6 +89,9 @@ class Bash(PresentingTool[BashInput]):
         return Output(self.present(detail), detail, is_error=False)
 
     def present(self, detail: Json) -> str:
+        if path := detail.get("backgroundOutputPath"):
+            task_id = detail["backgroundTaskId"]
+            return f"Started as background task {task_id}. Its output goes to {path}. You will be told when it ends."
         text = "\n".join(filter(None, [detail["stdout"], detail.get("stderr")]))
         return text if text.strip() else detail.get("returnCodeInterpretation") or "[The command printed nothing.]"
 
@@ -132,7 +138,7 @@ async def _run(arguments: BashInput, workspace: Workspace) -> Json:
         "noOutputExpected": program in _SILENT,
     }
     if meaning:
-        detail["returnCodeInterpretation"] = meaning
+        detail["exitMeaning"], detail["returnCodeInterpretation"] = meaning
     if capture.file:
         detail |= {"persistedOutputPath": capture.file.path, "persistedOutputSize": capture.size}
     return detail
@@ -163,17 +169,13 @@ async def _start(arguments: BashInput, call: Call) -> Json:
             capture.close_file()
 
     task_id = call.services.start_command(call, arguments.description or arguments.command[:200], file.path, run)
-    note = f"Started as background task {task_id}. Its output goes to {file.path}. You will be told when it ends."
-    return {"stderr": note, "backgroundTaskId": task_id}
+    return {"backgroundTaskId": task_id, "backgroundOutputPath": file.path}
 
 
 def _seconds(arguments: BashInput, workspace: Workspace) -> float:
-    def setting(name: str, default: int) -> int:
-        value = workspace.config.env.get(name, "")
-        return (value.isdecimal() and int(value)) or default
-
-    usual = setting("BASH_DEFAULT_TIMEOUT_MS", _TIMEOUT_MS)
-    return min(arguments.timeout or usual, max(setting("BASH_MAX_TIMEOUT_MS", _LONGEST_TIMEOUT_MS), usual)) / 1000
+    usual = whole_number(workspace.config.env, "BASH_DEFAULT_TIMEOUT_MS") or _TIMEOUT_MS
+    longest = whole_number(workspace.config.env, "BASH_MAX_TIMEOUT_MS") or _LONGEST_TIMEOUT_MS
+    return min(arguments.timeout or usual, max(longest, usual)) / 1000
 
 
 def _move(directory: str, workspace: Workspace) -> str:
@@ -188,7 +190,8 @@ def _move(directory: str, workspace: Workspace) -> str:
 def _last_program(command: str) -> str:
     from agentstream.policy.shell import last_program
 
-    return os.path.basename(last_program(command) or "")
+    program = os.path.basename(last_program(command) or "")
+    return " ".join([program, *re.findall(r"\bgit +(\S+)", command)[-1:]]) if program == "git" else program
 
 
 BASH = Bash()

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -16,6 +17,7 @@ from agentstream.tools.workspace import Call, Workspace
 T = TypeVar("T")
 
 LARGEST_CHANGE = 256 << 20
+_PROCESS_MEMORY = re.compile(r"/proc/(?:\d+(?:/task/\d+)?/(?:environ|mem)|kcore)$")
 
 # A file is read, changed and written under one lock, whichever agent, loop or thread is asking.
 _locks = [threading.Lock() for _ in range(64)]
@@ -40,15 +42,27 @@ def explained(path: str) -> Iterator[None]:
         raise ToolError(f"Cannot use {path}: {error.strerror or error}.") from None
 
 
+def shows_memory(real: str) -> bool:
+    """Whether this is a process's environment or memory. The API key is in ours, and often in our parent's."""
+    return _PROCESS_MEMORY.search(real) is not None
+
+
+def real_path(path: str) -> str:
+    """Where the path leads, if that is somewhere the file tools may go under any permission."""
+    if not path or "\0" in path:
+        raise ToolError("The path is empty or holds a NUL character.")
+    if shows_memory(real := os.path.realpath(path)):
+        raise ToolError(f"{path} is the environment or memory of a process, which holds its credentials.")
+    return real
+
+
 class File:
     """A regular file, or a place where there is none yet, as it was when looked at."""
 
     __slots__ = ("path", "real", "status")
 
     def __init__(self, path: str) -> None:
-        if not path or "\0" in path:
-            raise ToolError("The path is empty or holds a NUL character.")
-        self.path, self.real = path, os.path.realpath(path)
+        self.path, self.real = path, real_path(path)
         self._look()
 
     def _look(self) -> None:

@@ -4,7 +4,7 @@ import os
 import stat
 
 from agentstream.tools.base import ToolError
-from agentstream.tools.disk import explained
+from agentstream.tools.disk import explained, real_path
 from agentstream.tools.workspace import Workspace
 
 SECONDS = 60
@@ -14,10 +14,8 @@ TOO_SLOW = f"The search was stopped after {SECONDS} s. Give a narrower path or a
 
 def is_folder(path: str) -> bool:
     """False for a regular file. Anything else cannot be searched."""
-    if "\0" in path:
-        raise ToolError("The path holds a NUL character.")
     with explained(path):
-        mode = os.stat(path).st_mode
+        mode = os.stat(real_path(path)).st_mode
     if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
         raise ToolError(f"{path} is a pipe, socket or device, and cannot be searched.")
     return stat.S_ISDIR(mode)

@@ -52,7 +52,7 @@ class Glob(PresentingTool[GlobInput]):
             raise ToolError(f"{root} is a file. Give a folder as the path.")
         names, total = await offload(BIG, _search, root, arguments.pattern, call.workspace)
         detail = {"filenames": names, "numFiles": len(names), "truncated": total > len(names), "totalMatches": total}
-        return self.output(detail | {"durationMs": round((time.monotonic() - started) * 1000)})
+        return self.output(detail | {"countIsComplete": True, "durationMs": round((time.monotonic() - started) * 1000)})
 
     def present(self, detail: Json) -> str:
         names = listed(detail["filenames"])

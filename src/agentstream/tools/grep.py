@@ -19,6 +19,8 @@ from agentstream.wire.json import Json
 T = TypeVar("T")
 
 _ENTRIES = 250
+_TYPE_NAMES: dict[str | None, str] = {"python": "py", "javascript": "js", "typescript": "ts"}
+"""Names that models use, and that some versions of ripgrep lack."""
 _FORMAT_EFFORT = 16
 """Each record may cost a permission check and a `stat`."""
 
@@ -57,15 +59,15 @@ class Grep(PresentingTool[GrepInput]):
     async def run(self, arguments: GrepInput, call: Call) -> Output:
         root = arguments.path or call.workspace.shell_cwd
         folder, file = (root, None) if is_folder(root) else os.path.split(root)
-        around = arguments.context or arguments.around or 0
+        around = arguments.context or arguments.around
         search = Search(
             pattern=arguments.pattern,
             file=file,
             globs=re.findall(r"(?:\{[^{}]*\}|[^\s,])+", arguments.glob or ""),
-            type=arguments.type,
+            type=_TYPE_NAMES.get(arguments.type, arguments.type),
             mode=arguments.output_mode,
-            before=max(arguments.before or around, 0),
-            after=max(arguments.after or around, 0),
+            before=max(around or arguments.before or 0, 0),
+            after=max(around or arguments.after or 0, 0),
             ignore_case=arguments.ignore_case,
             only=arguments.only,
             multiline=arguments.multiline,

@@ -11,6 +11,7 @@ from agentstream.wire.json import Json
 _LONGEST_SIDE = 2000
 _MOST_BYTES = 3_750_000
 _MOST_PIXELS = 64_000_000
+_DIMENSIONS = ("originalWidth", "originalHeight", "displayWidth", "displayHeight")
 
 # Not `Image.open`, which tries dozens of other formats and prints a warning about large images.
 _FORMATS = {
@@ -32,14 +33,18 @@ def prepare_image(data: bytes) -> tuple[str, bytes, Json]:
         width, height = image.size
         if width * height > _MOST_PIXELS:
             raise ValueError(f"{width} x {height} is more than {_MOST_PIXELS // 1_000_000} megapixels")
+        fits = max(width, height) <= _LONGEST_SIDE and len(data) <= _MOST_BYTES
+        # A JPEG decodes much faster at a fraction of its size, and damage shows just the same.
+        scale = 0 if fits else min(_LONGEST_SIDE / max(width, height), 1)
+        image.draft(None, (max(int(width * scale), 1), max(int(height * scale), 1)))
         image.load()
-        if max(image.size) > _LONGEST_SIDE or len(data) > _MOST_BYTES:
+        if not fits:
             image = _shrink(image)
             media_type, data = _encode(image, lossless=media_type != "image/jpeg")
     except Exception as error:  # Decoders raise almost anything at a damaged file.
         raise ToolError(f"The image cannot be read: {error}.") from None
-    before = {"originalWidth": width, "originalHeight": height}
-    return media_type, data, {**before, "displayWidth": image.width, "displayHeight": image.height}
+    sizes = width, height, *((width, height) if fits else image.size)
+    return media_type, data, dict(zip(_DIMENSIONS, sizes, strict=True))
 
 
 def _shrink(image: Image.Image) -> Image.Image:

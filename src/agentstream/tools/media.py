@@ -53,9 +53,13 @@ async def pdf_block(data: bytes, pages: str | None, workspace: Workspace) -> tup
     return block, first, last, total
 
 
-def verified(data: bytes, is_pdf: bool) -> Json:
+def is_pdf(data: bytes) -> bool:
+    return data.startswith(b"%PDF-")
+
+
+def verified(data: bytes) -> Json:
     """A block to stand in for one that was already counted."""
-    return (_pdf(data, None) if is_pdf else _image(data))[0]
+    return (_pdf(data, None) if is_pdf(data) else _image(data))[0]
 
 
 def _admit(block: Json, items: int, workspace: Workspace) -> None:

@@ -51,7 +51,9 @@ def read_cells(notebook: Json, first: int, count: int | None, budget: int) -> li
         source = abridged(joined(cell.get("source")), budget // 2)
         entry: Json = {"cell_id": id_of(cell, index), "cellType": cell["cell_type"], "source": source}
         if cell["cell_type"] == "code":
-            entry |= {"language": language_of(notebook), "execution_count": cell.get("execution_count")}
+            entry["language"] = language_of(notebook)
+            if cell.get("execution_count") is not None:
+                entry["execution_count"] = cell["execution_count"]
             if isinstance(outputs := cell.get("outputs"), list) and outputs:
                 entry["outputs"] = _read_outputs(outputs, budget // 2)
         room -= len(show_cell(entry))
@@ -68,9 +70,17 @@ def _read_outputs(outputs: list[Any], room: int) -> list[Json]:
             read.append({"output_type": "stream", "text": "[further outputs left out]"})
             break
         text = abridged(_output_text(output), _LONGEST_OUTPUT)
-        read.append({"output_type": output.get("output_type"), "text": text})
+        read.append({"output_type": output.get("output_type"), "text": text} | _picture(output))
         room -= len(text) + 50
     return read
+
+
+def _picture(output: Json) -> Json:
+    """As the notebook has it: yet to be checked."""
+    match output:
+        case {"data": {"image/png": data} | {"image/jpeg": data}}:
+            return {"image": {"image_data": joined(data)}}
+    return {}
 
 
 def _output_text(output: Json) -> str:
@@ -79,10 +89,13 @@ def _output_text(output: Json) -> str:
             lines = [f"{output.get('ename')}: {output.get('evalue')}", *map(str, output.get("traceback") or ())]
             return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(lines))
         case {"data": dict(forms)}:
-            pictures = [f"[{kind} not shown]" for kind in forms if kind.startswith("image/")]
-            text = forms.get("text/plain") or forms.get("text/markdown") or forms.get("text/html")
-            return "\n".join(filter(None, [joined(text), *pictures]))
+            return joined(forms.get("text/plain") or forms.get("text/markdown") or forms.get("text/html"))
     return joined(output.get("text"))
+
+
+def pictured(cell: Json) -> list[Json]:
+    """The outputs of a cell that was read which have an image."""
+    return [output for output in cell.get("outputs") or () if "image" in output]
 
 
 def show_cell(cell: Json) -> str:

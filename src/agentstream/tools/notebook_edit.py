@@ -84,7 +84,7 @@ def _apply(notebook: Json, arguments: NotebookEditInput) -> Json:
         has_ids = any("id" in cell for cell in cells) or notebook.get("nbformat_minor") not in range(5)
         cells.insert(index, {"cell_type": None, **({"id": os.urandom(4).hex()} if has_ids else {}), "metadata": {}})
     else:
-        detail["old_source"] = joined(cells[index].get("source"))
+        detail |= {"old_source": joined(cells[index].get("source")), "old_cell_type": cells[index]["cell_type"]}
     if arguments.edit_mode == "delete":
         cell = cells.pop(index)
     else:

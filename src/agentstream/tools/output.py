@@ -6,7 +6,7 @@ from agentstream.tools.workspace import Workspace
 
 LIMIT = 30_000
 """Characters that reach the model whole."""
-_PREVIEW = 4_000
+_PREVIEW = 2_000
 _LARGEST_FILE = 32 << 20
 _LARGEST_SESSION = 512 << 20
 _BYTES_A_CHARACTER = 4

@@ -7,8 +7,8 @@ from agentstream.wire.json import Json
 
 _COUNTED_BEYOND = 256 << 20
 """Lines are counted for this many bytes after the page."""
-_BYTES_A_LINE = 16
-"""A line's number costs tokens too, so a page of very short lines is cut as if they had this length."""
+_BYTES_A_LINE = 4
+"""Even an empty line costs a token, so a page of very short lines is cut as if they had this length."""
 
 
 def read_page(chunks: Iterable[bytes], first: int, count: int | None, budget: int) -> Json:

@@ -1,9 +1,9 @@
 """Tools whose result for the model follows from their `tool_use_result`, so that a hook can rewrite both at once."""
 
-import os
 from abc import abstractmethod
 from typing import Any
 
+from agentstream.policy import paths
 from agentstream.tools.base import Arguments, BuiltinTool, Output, ToolError
 from agentstream.tools.workspace import Workspace
 from agentstream.wire.json import Json
@@ -28,14 +28,9 @@ class PresentingTool(BuiltinTool[Arguments]):
 
     def normalise(self, raw: Json, workspace: Workspace) -> Json:
         if self.path_field and isinstance(path := raw.get(self.path_field), str) and path:
-            return {**raw, self.path_field: absolute(path, workspace)}
+            absolute = paths.absolute(path, workspace.shell_cwd, workspace.config.home)
+            return {**raw, self.path_field: paths.normalise(absolute)}
         return raw
-
-
-def absolute(path: str, workspace: Workspace) -> str:
-    if path == "~" or path.startswith("~/"):
-        path = workspace.config.home + path[1:]
-    return "/" + os.path.normpath(os.path.join(workspace.shell_cwd, path)).lstrip("/")
 
 
 def counted(number: int, noun: str) -> str:

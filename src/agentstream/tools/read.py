@@ -11,7 +11,7 @@ from agentstream.runtime.offload import BIG, PIECE, offload
 from agentstream.tools import media
 from agentstream.tools.base import Input, Output, ToolError, described
 from agentstream.tools.disk import File
-from agentstream.tools.notebook import JSON_EFFORT, LARGEST_NOTEBOOK, parse_notebook, read_cells, show_cell
+from agentstream.tools.notebook import JSON_EFFORT, LARGEST_NOTEBOOK, parse_notebook, pictured, read_cells, show_cell
 from agentstream.tools.page import read_page, show_page
 from agentstream.tools.presenting import PresentingTool
 from agentstream.tools.text import Encoding
@@ -23,6 +23,8 @@ _PAGE = 100_000
 _LARGE_PAGE = 4 * _PAGE
 _LARGEST_MEDIA = 100 << 20
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_IMAGE_START = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+_MOST_PLOTS = 20
 _BINARY = re.compile(
     r"\.(7z|a|avi|bin|bmp|bz2|class|db|dll|dmg|docx?|dylib|exe|flac|gz|heic|ico|iso|jar|mkv|mov|mp[34]|npy|o|odt|ogg"
     r"|otf|parquet|pptx?|psd|pyc|rar|so|sqlite3?|tar|tgz|tiff?|ttf|wasm|wav|webm|whl|woff2?|xlsx?|xz|zip|zst)"
@@ -49,7 +51,7 @@ class Read(PresentingTool[ReadInput]):
 
     async def run(self, arguments: ReadInput, call: Call) -> Output:
         file, workspace = File(arguments.file_path), call.workspace
-        extension = os.path.splitext(file.path)[1].lower()
+        extension = os.path.splitext(file.path)[1].lower() or _implied_extension(file)
         if _BINARY.fullmatch(extension) and file.status:
             raise ToolError(f"Read cannot show a binary {extension} file. Inspect or convert it with Bash.")
         if extension in _IMAGES or extension == ".pdf":
@@ -58,6 +60,7 @@ class Read(PresentingTool[ReadInput]):
             detail, state = await read, file.state(data)
         elif extension == ".ipynb":
             detail, state = await offload(file.size * JSON_EFFORT, _read_notebook, file, arguments)
+            await _check_plots(detail["file"]["cells"], workspace)
         else:
             # Files in /proc claim to be empty, whatever they hold.
             detail, state = await offload(file.size or BIG, _read_text, file, arguments)
@@ -76,8 +79,7 @@ class Read(PresentingTool[ReadInput]):
             case "pdf":
                 return [text_block(_about_pdf(file)), media.media_block("application/pdf", file["base64"])]
             case "notebook":
-                text = "\n".join(map(show_cell, file["cells"])) or "[No cells.]"
-                return f"{text}\n\n[Read on with offset={file['nextCell']}.]" if "nextCell" in file else text
+                return _show_notebook(file)
         raise ValueError(detail["type"])
 
     def render(self, detail: Any) -> str | list[Json] | None:
@@ -85,10 +87,22 @@ class Read(PresentingTool[ReadInput]):
         content = super().render(detail)
         if isinstance(content, list):
             try:
-                content[-1] = media.verified(binascii.a2b_base64(detail["file"]["base64"]), detail["type"] == "pdf")
+                return [
+                    media.verified(binascii.a2b_base64(block["source"]["data"])) if "source" in block else block
+                    for block in content
+                ]
             except (ValueError, TypeError, ToolError) as error:
                 return f"A hook replaced this file with one that cannot be shown. {error}"
         return content
+
+
+def _implied_extension(file: File) -> str:
+    """For a download or a screenshot that was saved without one."""
+    if not file.size:
+        return ""
+    with file.opened() as stream:
+        start = stream.read(12)
+    return ".pdf" if media.is_pdf(start) else ".png" if _IMAGE_START.match(start) else ""
 
 
 def _budget(arguments: ReadInput) -> int:
@@ -112,6 +126,32 @@ def _read_notebook(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
     cells = read_cells(notebook, first, arguments.limit or None, _budget(arguments))
     more = {"nextCell": first + len(cells)} if first + len(cells) <= len(notebook["cells"]) else {}
     return {"type": "notebook", "file": {"filePath": file.path, "cells": cells, **more}}, file.state(data)
+
+
+async def _check_plots(cells: list[Json], workspace: Workspace) -> None:
+    """Make each image one that the API accepts, or else put the reason in its place."""
+    for count, output in enumerate([output for cell in cells for output in pictured(cell)]):
+        try:
+            data = output.pop("image")["image_data"]
+            if count >= _MOST_PLOTS:
+                raise ToolError("Read from this cell on, with offset, to see it.")
+            source = (await media.image_block(binascii.a2b_base64(data), workspace))[0]["source"]
+            output["image"] = {"image_data": source["data"], "media_type": source["media_type"]}
+        except (ValueError, ToolError) as error:
+            output["text"] += f"\n[An image was left out. {error}]"
+
+
+def _show_notebook(file: Json) -> list[Json]:
+    blocks, texts = [], []
+    for cell in file["cells"]:
+        texts.append(show_cell(cell))
+        if images := [output["image"] for output in pictured(cell)]:
+            blocks.append(text_block("\n".join(texts)))
+            blocks += [media.media_block(image["media_type"], image["image_data"]) for image in images]
+            texts = []
+    if "nextCell" in file:
+        texts.append(f"\n[Read on with offset={file['nextCell']}.]")
+    return [*blocks, text_block("\n".join(texts) or "[No cells.]")] if texts or not blocks else blocks
 
 
 async def _read_image(data: bytes, workspace: Workspace) -> Json:

@@ -13,6 +13,7 @@ import anyio
 
 from agentstream.runtime.children import Head, find_program
 from agentstream.tools.base import ToolError
+from agentstream.tools.disk import shows_memory
 from agentstream.tools.found import SECONDS, TOO_SLOW
 from agentstream.tools.workspace import Workspace
 from agentstream.wire.json import encode
@@ -48,7 +49,9 @@ class Records(NamedTuple):
             name, separator, rest = line.partition(b"\0")
             if separator and name.startswith(b"./") and rest.endswith(b"\n"):
                 files.setdefault(name, []).append(rest.rstrip(b"\r\n"))
-        return {os.path.join(self.folder, os.fsdecode(name[2:])): lines for name, lines in files.items()}
+        named, real = self.folder.rstrip("/"), os.path.realpath(self.folder).rstrip("/")
+        below = ((os.fsdecode(name[1:]), lines) for name, lines in files.items())
+        return {named + path: lines for path, lines in below if not shows_memory(real + path)}
 
 
 async def run_search(search: Search, folder: str, workspace: Workspace) -> Records:

@@ -9,10 +9,9 @@ from agentstream.tools.presenting import PresentingTool
 from agentstream.tools.workspace import Call
 from agentstream.wire.json import Json
 
-_UNKNOWN = "There is no task with that id."
-
-
 STATE = "task_list"
+_UNKNOWN = "There is no task with that id."
+_PLAIN_FIELDS = ("subject", "description", "activeForm", "owner", "metadata", "status")
 
 
 class Board(msgspec.Struct):
@@ -31,14 +30,17 @@ class Board(msgspec.Struct):
     def view(self, task_id: str, *fields: str) -> Json:
         task = self.tasks[task_id] | {
             "blocks": [later for first, later in self.links if first == task_id],
-            "blockedBy": [first for first, later in self.links if later == task_id],
+            "blockedBy": [first for first, later in self.links if later == task_id and self._is_open(first)],
         }
         return {field: task[field] for field in fields if field in task}
+
+    def _is_open(self, task_id: str) -> bool:
+        return bool(self.tasks[task_id]["status"] != "completed")
 
 
 class CreateInput(Input):
     subject: str
-    description: str
+    description: str | None = None
     activeForm: str | None = None
     metadata: dict[str, Any] | None = None
 
@@ -51,7 +53,8 @@ class TaskCreate(PresentingTool[CreateInput]):
     async def run(self, arguments: CreateInput, call: Call) -> Output:
         board = Board.of(call)
         board.created += 1
-        task = {"id": str(board.created), "subject": arguments.subject, "description": arguments.description}
+        description = arguments.subject if arguments.description is None else arguments.description
+        task = {"id": str(board.created), "subject": arguments.subject, "description": description}
         more = {"status": "pending", "activeForm": arguments.activeForm}
         board.tasks[task["id"]] = task | more | ({"metadata": arguments.metadata} if arguments.metadata else {})
         return self.output({"task": task})
@@ -95,8 +98,6 @@ class TaskList(PresentingTool[ListInput]):
     async def run(self, arguments: ListInput, call: Call) -> Output:
         board = Board.of(call)
         tasks = [board.view(task_id, "id", "subject", "status", "blockedBy", "owner") for task_id in board.tasks]
-        for task in tasks:
-            task["blockedBy"] = [other for other in task["blockedBy"] if board.tasks[other]["status"] != "completed"]
         return self.output({"tasks": tasks})
 
     def present(self, detail: Json) -> str:
@@ -147,8 +148,8 @@ def _update(board: Board, arguments: UpdateInput) -> list[str]:
     """Returns the fields that changed."""
     task_id = arguments.taskId
     task = board.tasks[task_id]
-    values = {field: getattr(arguments, field) for field in ("subject", "description", "activeForm", "owner", "status")}
-    if arguments.metadata:
+    values = {field: getattr(arguments, field) for field in _PLAIN_FIELDS}
+    if arguments.metadata is not None:
         merged = task.get("metadata", {}) | arguments.metadata
         values["metadata"] = {key: value for key, value in merged.items() if value is not None}
     changed = [field for field, value in values.items() if value not in (None, task.get(field))]

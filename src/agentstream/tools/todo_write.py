@@ -27,7 +27,8 @@ class TodoWrite(PresentingTool[TodoWriteInput]):
 
     async def run(self, arguments: TodoWriteInput, call: Call) -> Output:
         shared = call.workspace.shared
-        old, shared[self.name] = shared.get(self.name, []), arguments.todos
+        finished = all(todo.status == "completed" for todo in arguments.todos)
+        old, shared[self.name] = shared.get(self.name, []), [] if finished else arguments.todos
         return self.output({"oldTodos": msgspec.to_builtins(old), "newTodos": msgspec.to_builtins(arguments.todos)})
 
     def present(self, detail: Json) -> str:

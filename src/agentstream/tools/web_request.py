@@ -11,6 +11,7 @@ import httpx2
 
 from agentstream.policy.decide import Verdict, decide
 from agentstream.runtime.offload import BIG, offload
+from agentstream.tools import media
 from agentstream.tools.base import ToolError
 from agentstream.tools.web_address import is_public
 from agentstream.tools.web_transport import read_body, system_tls
@@ -37,7 +38,7 @@ class Download(NamedTuple):
 
     @property
     def is_pdf(self) -> bool:
-        return self.body.startswith(b"%PDF-")
+        return media.is_pdf(self.body)
 
 
 def check_rules(url: str, approved: str, workspace: Workspace) -> None:
