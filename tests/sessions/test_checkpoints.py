@@ -92,3 +92,14 @@ async def test_claude_codes_checkpoints_are_honoured(model, tmp_path, home):
     async with client_of(model, resume=session) as client:
         await client.rewind_files(prompt)
     assert files(tmp_path) == {"edited": b"old"}
+
+
+async def test_a_fork_rewinds_to_the_prompts_of_its_source(model, tmp_path):
+    (tmp_path / "a").write_text("old")
+    async with client_of(model, session_id=(session := new_uuid())) as client:
+        prompt = await change(model, client, a="new")
+    async with client_of(model, resume=session, fork_session=True) as client:
+        await change(model, client, b="added")
+        sdk.delete_session(session)
+        await client.rewind_files(prompt)
+    assert files(tmp_path) == {"a": b"old"}

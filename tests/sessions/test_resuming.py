@@ -62,6 +62,7 @@ async def test_continue_takes_this_directorys_newest_session_or_starts_one(model
     newest = save(dialogue("b", "B"), modified=4e9)
     save(dialogue("elsewhere"), home, modified=4.1e9)
     save(dialogue("sub", isSidechain=True), modified=4.1e9)
+    save([{"type": "custom-title", "customTitle": "Never used"}], modified=4.1e9)
     assert (await ask(model, "c", continue_conversation=True)).session_id == newest
 
 
@@ -72,6 +73,11 @@ async def test_resume_finds_a_title_and_a_session_of_another_directory(model, ho
     assert outline(sdk.get_session_messages(session, home)) == ["a", "A", "b", "B"]
     sdk.rename_session(twin := save(dialogue("c"), home), "Quarterly report")
     assert twin in await refusal(model, resume="Quarterly report")
+
+
+async def test_an_id_read_from_a_file_resumes(model):
+    session = save(dialogue("a", "A"))
+    assert (await ask(model, "b", resume=f"{session}\r\n")).session_id == session
 
 
 async def test_a_fork_keeps_the_title_and_the_tag(model):

@@ -5,6 +5,7 @@ state at a prompt is, for each file, the first record that follows the prompt's 
 """
 
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,18 +17,33 @@ from agentstream.errors import ControlError
 from agentstream.runtime.files import replace_file
 from agentstream.sessions.jsonl import read_pieces, write_private
 from agentstream.sessions.locks import cannot_save
+from agentstream.sessions.paths import history_folder
 from agentstream.sessions.transcript import Transcript
 from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json
 
 _MARK = "agentstream-checkpoint"
 _BACKUP = "agentstream-backup"
+_RECORDS = (_MARK, _BACKUP, "file-history-snapshot", "file-history-delta")
+
+
+def inherit_checkpoints(config: Config, source_id: str, entries: list[Json], fork: Transcript) -> None:
+    """Let a fork rewind to the prompts of its source, even once that is deleted."""
+    source = history_folder(config.config_dir, source_id)
+    try:
+        if os.path.isdir(source):
+            shutil.copytree(source, history_folder(config.config_dir, fork.session_id), dirs_exist_ok=True)
+    except OSError as error:
+        raise cannot_save(fork.session_id, error) from None
+    for entry in entries:
+        if entry.get("type") in _RECORDS:
+            fork.note(entry)
 
 
 class Checkpoints:
     def __init__(self, config: Config, transcript: Transcript) -> None:
         self._transcript, self._cwd = transcript, config.cwd
-        self._folder = f"{config.config_dir}/file-history/{transcript.session_id}"
+        self._folder = history_folder(config.config_dir, transcript.session_id)
         self._local = transcript.folder is not None
         self._saved: set[str] = set()
         # When nothing may be written to local disk, these stand in for the transcript and the folder.

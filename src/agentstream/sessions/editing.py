@@ -13,7 +13,7 @@ from agentstream.sessions.chain import Tree
 from agentstream.sessions.entries import COPY_OF, SEEN, label
 from agentstream.sessions.jsonl import append_lines, read_entries, to_lines
 from agentstream.sessions.mirror import batch, load, supports
-from agentstream.sessions.paths import SUFFIX, Directory, find_transcript, is_uuid, store_key
+from agentstream.sessions.paths import SUFFIX, Directory, find_transcript, history_folder, is_uuid, store_key
 from agentstream.sessions.recall import check_format
 from agentstream.sessions.summary import first_prompt_of, fold, title_of
 from agentstream.types import SessionStore
@@ -76,7 +76,7 @@ def delete_session(session_id: str, directory: Directory = None) -> None:
     path = existing_transcript(session_id, directory)
     os.unlink(path)
     config_dir = path.rsplit("/", 3)[0]
-    for folder in (path.removesuffix(SUFFIX), f"{config_dir}/file-history/{session_id}"):
+    for folder in (path.removesuffix(SUFFIX), history_folder(config_dir, session_id)):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -9,6 +9,8 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from agentstream.runtime.tasks import gather
+from agentstream.sessions.entries import MESSAGES
+from agentstream.sessions.jsonl import read_pieces
 from agentstream.sessions.mirror import load, supports
 from agentstream.sessions.paths import (
     SUFFIX,
@@ -84,9 +86,13 @@ def newest_session(directory: str, config_dir: str) -> str | None:
     """Unlike a listing, this counts a session whose prompts hold no text."""
     for file in sorted(_files(project_folders(directory, config_dir, include_worktrees=False)), reverse=True):
         data = skim(file.path)
-        if data and not data["is_sidechain"]:
+        if data and not data["is_sidechain"] and ("first_prompt" in data or _has_messages(file.path)):
             return file.session_id
     return None
+
+
+def _has_messages(path: str) -> bool:
+    return any(entry.get("type") in MESSAGES for piece in read_pieces(path) for entry in piece)
 
 
 def with_title(infos: Iterable[SDKSessionInfo], title: str) -> list[str]:

@@ -147,3 +147,8 @@ def subagent_files(transcript: str) -> dict[str, str]:
 
 def sidecar_path(subagent_transcript: str) -> str:
     return f"{subagent_transcript.removesuffix(SUFFIX)}.meta.json"
+
+
+def history_folder(config_dir: str, session_id: str) -> str:
+    """Where checkpoints keep their copies of files."""
+    return f"{config_dir}/file-history/{session_id}"

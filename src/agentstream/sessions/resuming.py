@@ -8,6 +8,7 @@ from anyio import to_thread
 from agentstream.config.resolved import Config
 from agentstream.errors import ConfigurationError, SessionError
 from agentstream.sessions import listing
+from agentstream.sessions.checkpoints import inherit_checkpoints
 from agentstream.sessions.costs import cost_state, totals_so_far
 from agentstream.sessions.entries import SEEN
 from agentstream.sessions.journal import Journal
@@ -55,7 +56,7 @@ async def resume(config: Config, on_mirror_error: OnMirrorError) -> tuple[Transc
         def take_up() -> Past:
             return _take_up(config, key, _read(path) if path and size else [], stored, journal, transcript)
 
-        small = size < _INLINE_BYTES and len(stored) < _INLINE_ENTRIES
+        small = size < _INLINE_BYTES and len(stored) < _INLINE_ENTRIES and not options.enable_file_checkpointing
         return transcript, take_up() if small else await to_thread.run_sync(take_up)
     except BaseException:
         journal.discard()
@@ -84,10 +85,10 @@ async def _locate(config: Config) -> tuple[str | None, str | None]:
 
 async def _choose(config: Config) -> str | None:
     """The id that `resume` gives or names by title, or else that of the directory's newest session."""
-    options, store, wanted = config.options, readable_store(config), config.options.resume
-    if wanted and is_uuid(wanted):
+    options, store, wanted = config.options, readable_store(config), (config.options.resume or "").strip()
+    if is_uuid(wanted):
         return wanted
-    if not wanted:
+    if not options.resume:
         if store is not None:
             return await newest_in_store(store, project_key(config.cwd), options.load_timeout_ms)
         return await to_thread.run_sync(listing.newest_session, config.cwd, config.config_dir)
@@ -134,6 +135,8 @@ def _take_up(
         transcript.add(entry)
     if options.fork_session:
         _copy_labels(entries, transcript)
+        if options.enable_file_checkpointing and journal.local:
+            inherit_checkpoints(config, key["session_id"], entries, transcript)
     if options.fork_session or found.merged:
         transcript.note(cost_state(transcript.session_id, *totals))
         transcript.flush()
