@@ -44,13 +44,15 @@ class ClaudeSDKClient:
 
         await self._disconnect()
         connection = Connection(self.options, self._own_transport, UNREAD_LIMIT)
+        if self._finalizer is not None:
+            self._finalizer()  # Another task has connected meanwhile.
+        self._finalizer = finalizer = weakref.finalize(self, connection.abort_from_anywhere)
         try:
             await connection.start(prompt, last=False)
         except BaseException:
-            connection.abort()
+            finalizer()
             raise
         self._transport = connection
-        self._finalizer = weakref.finalize(self, connection.abort_from_anywhere)
 
     async def query(self, prompt: str | AsyncIterable[dict[str, Any]], session_id: str = "default") -> None:
         """Send a prompt. During a turn, it joins that turn at its next request or else begins the next."""
@@ -63,27 +65,35 @@ class ClaudeSDKClient:
 
     async def receive_messages(self) -> AsyncIterator[Message]:
         """Yield every message until `disconnect()`. Leaving the loop loses nothing and stops nothing."""
-        outbox = self._connected().outbox
-        while (frame := await outbox.get()) is not None:
+        connection = self._connected()
+        while (frame := await connection.outbox.get()) is not None:
             if (message := parse_message(frame)) is not None:
+                if frame["type"] == "result":
+                    connection.note_result(frame)
                 yield message
 
     async def receive_response(self) -> AsyncIterator[Message]:
-        """Yield messages up to the next result, or with `wait_for_background_agents` up to the last that is owed."""
-        messages = self.receive_messages()
+        """Yield messages up to the next result.
+
+        With `wait_for_background_agents`, go on through the turns that answer subagents' reports, until none is
+        running or another prompt is sent.
+        """
+        connection, messages = self._transport, aiter(self.receive_messages())
+        answered = connection is not None and connection.take_interrupt()
         try:
-            async for message in messages:
-                done = isinstance(message, ResultMessage)
-                yield message
-                if done and (self._transport is None or await self._is_answered(self._transport)):
+            while not answered or (connection and await connection.has_follow_up()):
+                if (message := await anext(messages, None)) is None:
                     return
+                if isinstance(message, ResultMessage):
+                    answered = answered or connection is None or connection.answered
+                yield message
         finally:
             # Closed here, it leaves the event loop no finalizer to run. A tracer's wrapper may have no `aclose`.
             if close := getattr(messages, "aclose", None):
                 await close()
 
     async def interrupt(self) -> None:
-        """End the current turn, which still gets its result. Background tasks go on."""
+        """End the current turn, which still gets its result, and stop all subagents. Background commands go on."""
         await self._control("interrupt")
 
     async def set_permission_mode(self, mode: PermissionMode) -> SDKControlSetPermissionModeResponse | None:
@@ -135,20 +145,18 @@ class ClaudeSDKClient:
         return False
 
     async def _disconnect(self) -> None:
-        connection, self._transport = self._transport, None
-        if connection is None or self._finalizer is None:
-            return
+        connection, finalizer, self._transport = self._transport, self._finalizer, None
+        if connection is not None:
+            self._finalizer = None  # A second call must not cut this one short.
         try:
-            if connection.is_here():
+            if connection is not None and connection.is_here():
                 await connection.close()
         finally:
-            self._finalizer()
-
-    async def _is_answered(self, connection: "Connection") -> bool:
-        return not self.options.wait_for_background_agents or await connection.backend.idle()
+            if finalizer is not None:
+                finalizer()  # This also ends a `connect()` that is still under way.
 
     async def _control(self, subtype: str, **fields: object) -> Any:
-        return await self._connected().backend.control({"subtype": subtype, **fields})
+        return await self._connected().control({"subtype": subtype, **fields})
 
     def _connected(self) -> "Connection":
         if self._transport is None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from agentstream.backends.transport import Transport
-from agentstream.errors import ResultError
+from agentstream.errors import CLIConnectionError, ResultError
 from agentstream.types import ClaudeAgentOptions, Message
 from agentstream.wire.json import Json
 from agentstream.wire.parse import parse_message
@@ -52,7 +52,9 @@ class MessageStream(AsyncGenerator[Message, None]):
                     if frame["type"] == "result":
                         self._result = frame
                     return message
-        except BaseException:
+        except BaseException as error:
+            if self._ended and isinstance(error, CLIConnectionError):
+                raise StopAsyncIteration from None  # Another task closed it while it was starting.
             self._end()  # The traceback holds this object, so the finalizer would not run.
             raise
         result, closed = self._result, self._ended

@@ -122,6 +122,8 @@ def options_for(model, seed, folder):
         can_use_tool=approve,
         include_partial_messages=rng.random() < 0.5,
         session_store=Store() if rng.random() < 0.2 else None,
+        wait_for_background_agents=rng.random() < 0.5,
+        max_budget_usd=rng.choice([None, None, None, 0.002]),
     )
 
 
@@ -155,7 +157,7 @@ async def run_client(options, way, point):
             return None
         await client.interrupt()
         messages = [message async for message in client.receive_response()]
-        await client.query("again")
+        await client.query(("again", "again", "/compact", "/clear")[point % 4])
         messages += [message async for message in client.receive_response()]
     check_turns(messages)
     return messages[0].session_id

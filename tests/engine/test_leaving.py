@@ -112,6 +112,8 @@ def test_break_and_exit_is_silent(model, runner, kind):
     program = f"""
 import {runner.partition(".")[0]}, claude_agent_sdk as sdk
 async def main():
+    if "{runner}".startswith("asyncio"):
+        asyncio.get_running_loop().slow_callback_duration = 60  # Imports are slow on a busy machine.
     async for message in sdk.query(prompt="go"):
         if isinstance(message, sdk.{kind}):
             break

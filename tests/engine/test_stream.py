@@ -246,3 +246,12 @@ def test_a_subclass_of_system_message_keeps_its_fields():
 def test_a_malformed_frame_raises_a_parse_error(frame):
     with pytest.raises(sdk.MessageParseError):
         sdk.parse_message(frame)
+
+
+async def test_a_resume_has_a_new_budget_and_the_sessions_model(model):
+    model.script(http_error(500), reply(text("dear"), usage={"input_tokens": 90_000}), text("a"), text("b"))
+    first = (await collect("go", model.options(model="claude-haiku-4-5", fallback_model="sonnet")))[-1]
+    second = (await collect("on", model.options(resume=first.session_id, model=None, max_budget_usd=0.01)))[-1]
+    assert (second.result, second.total_cost_usd > first.total_cost_usd > 0.01) == ("a", True)
+    await collect("on", model.options(resume=first.session_id, model="claude-opus-5"))
+    assert [request["model"] for request in model.requests[2:]] == ["claude-haiku-4-5", "claude-opus-5"]

@@ -62,12 +62,31 @@ async def test_a_subagent_is_under_the_parents_rules_and_budget(model, tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
-async def test_explore_changes_nothing_whatever_is_allowed(model, tmp_path):
-    model.script(delegate("TASK", "Explore"), text("done"), when="MAIN")
-    model.script(tool_use("Bash", command="touch ran"), text("report"), when="TASK")
-    await collect("MAIN", model.options(allowed_tools=["Bash"]))
-    assert "Write" not in model.requests_with("TASK")[0].tool_names
-    assert not (tmp_path / "ran").exists()
+async def test_explore_has_no_editing_tools_and_is_judged_like_the_main_agent(model, tmp_path, home):
+    (home / "private").write_text("x")
+    model.script(delegate("TASK", "explore"), text("done"), when="MAIN")
+    calls = tool_use("Read", file_path=str(home / "private")), tool_use("Bash", command="bash -c true")
+    model.script(*calls, text("report"), when="TASK")
+    messages = await collect("MAIN", model.options(allowed_tools=["Bash"]))
+    assert not {"Write", "Edit", "NotebookEdit"} & set(model.requests_with("TASK")[0].tool_names)
+    assert [bool(result.is_error) for result in tool_results(messages)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("session", "own", "writes"),
+    [
+        ("default", "acceptEdits", True),
+        ("default", "bypassPermissions", False),
+        ("acceptEdits", "default", True),
+        ("bypassPermissions", "plan", True),
+        ("plan", "acceptEdits", False),
+    ],
+)
+async def test_whose_mode_counts(model, tmp_path, session, own, writes):
+    model.script(delegate("TASK"), text("done"), when="MAIN")
+    model.script(tool_use("Write", file_path="made", content="x"), text("report"), when="TASK")
+    await collect("MAIN", model.options(agents=helper(permissionMode=own), permission_mode=session))
+    assert (tmp_path / "made").exists() == writes
 
 
 async def test_nesting_is_capped(model):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import AsyncIterable
 
+from agentstream.backends.activity import is_follow_up
 from agentstream.backends.base import Backend
 from agentstream.backends.callbacks import CallbackHost
 from agentstream.backends.transport import Transport
@@ -10,6 +11,7 @@ from agentstream.errors import ConfigurationError
 from agentstream.runtime.outbox import Outbox
 from agentstream.runtime.tasks import Task, call_in_loop, running_loop
 from agentstream.types import CanUseToolShadowedWarning, ClaudeAgentOptions
+from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json
 from agentstream.wire.prompts import prompt_frame
 
@@ -23,6 +25,11 @@ class Connection:
         self.outbox = Outbox(slack)
         self._host = CallbackHost(options)
         self._feeder: Task[None] | None = None
+        self._waits = options.wait_for_background_agents and slack > 0
+        self._prompted = False
+        """Whether the reader has yet to get a result for the last prompt."""
+        self._interrupted = False
+        """Whether an interrupt has come since then."""
         self.backend: Backend
         if transport is None and options.cli_path is None:
             from agentstream.backends.local import LocalBackend
@@ -31,6 +38,11 @@ class Connection:
         else:
             from agentstream.backends.remote import RemoteBackend
 
+            for name in "budget", "rate_limiter":
+                if getattr(options, name) is not None:
+                    raise ConfigurationError(
+                        f"{name} cannot be used with cli_path or a transport: it sees no requests."
+                    )
             self.backend = RemoteBackend(options, self._host, self.outbox, transport)
 
     async def start(self, prompt: str | AsyncIterable[Json] | None, *, last: bool) -> None:
@@ -46,6 +58,10 @@ class Connection:
             self._feeder = Task(self._feed, prompt, last)
 
     async def send(self, frame: Json) -> None:
+        if self._waits and isinstance(frame, dict) and frame.get("type") == "user":
+            # By its uuid, a prompt can be found in the result of a turn that a background task began.
+            frame = frame | {"uuid": frame.get("uuid") or new_id()}
+            self._prompted, self._interrupted = True, False
         if self.outbox.tap:
             self.outbox.tap.sent(frame)
         await self.backend.send(frame)
@@ -59,6 +75,32 @@ class Connection:
         except Exception as error:
             self.outbox.close(error)
             self.backend.abort()
+
+    async def control(self, request: Json) -> Json:
+        self._interrupted |= self._waits and request["subtype"] == "interrupt"
+        return await self.backend.control(request)
+
+    def note_result(self, frame: Json) -> None:
+        """The reader is getting this result."""
+        self._interrupted = False
+        self._prompted &= is_follow_up(frame) and not frame.get("user_message_uuids")
+
+    @property
+    def answered(self) -> bool:
+        return not self._prompted
+
+    def take_interrupt(self) -> bool:
+        """Whether background work was interrupted between turns, after which no result is to be expected."""
+        interrupted, self._interrupted = self._interrupted, False
+        return interrupted and self.answered
+
+    async def has_follow_up(self) -> bool:
+        """After an answer, wait to learn whether the next frame belongs to it, by `wait_for_background_agents`."""
+        while self._waits and not self._prompted and not await self.backend.idle():
+            if self.outbox.frames or self.outbox.closed:
+                return True
+            await self.outbox.filled()
+        return False
 
     def is_here(self) -> bool:
         """Whether the calling task is in the loop that the run lives in."""

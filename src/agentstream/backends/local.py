@@ -1,5 +1,7 @@
 """The engine, in this process."""
 
+import anyio
+
 from agentstream.config.load import load_config
 from agentstream.engine.driver import Driver
 from agentstream.engine.main_agent import MainAgent
@@ -23,6 +25,8 @@ class LocalBackend:
         self._host = host
         self._session: Session | None = None
         self._task: Task[None] | None = None
+        # asyncio's own cancellation is lost if it coincides with an interrupt. An outer scope's is not.
+        self._scope = anyio.CancelScope()
         self._driver: Driver
 
     async def start(self) -> None:
@@ -46,10 +50,12 @@ class LocalBackend:
     async def _run(self, session: Session) -> None:
         error = None
         try:
-            await self._driver.run()
-            session.close()
-            await session.servers.wait_closed()
-            await session.children.wait_closed()
+            with self._scope:
+                if not self._scope.cancel_called:
+                    await self._driver.run()
+                    session.close()
+                    await session.servers.wait_closed()
+                    await session.children.wait_closed()
         except Exception as caught:
             error = caught
         finally:
@@ -83,7 +89,6 @@ class LocalBackend:
 
     def abort(self) -> None:
         self.outbox.close()
-        if self._task is not None:
-            self._task.cancel()
+        self._scope.cancel()
         if self._session is not None:
             self._session.close()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from agentstream.config.memory import NestedMemory
 from agentstream.engine.conversation import Conversation
 from agentstream.engine.ledger import no_usage
-from agentstream.engine.restore import SYNTHETIC_MODEL
+from agentstream.engine.restore import ASKED_MODEL, SYNTHETIC_MODEL
 from agentstream.engine.session import Session
 from agentstream.engine.turn import Turn
 from agentstream.model.exchange import Prefix, Reply
@@ -62,10 +62,14 @@ class Agent:
         return self.role and self.role.job.id
 
     @property
+    def current_model(self) -> str:
+        return self.turn.model or self.model
+
+    @property
     def mode(self) -> PermissionMode:
-        """A subagent may have a mode of its own, but plan mode holds for all."""
+        """A subagent may have a mode of its own, but a session's mode that grants more, or plan mode, holds for all."""
         shared = self.session.permissions.mode
-        return self.role.mode if self.role and self.role.mode and shared != "plan" else shared
+        return self.role.mode if self.role and self.role.mode and shared in ("default", "dontAsk") else shared
 
     def equip(self, tools: list[Tool[Any]], preset: str, instructions: str) -> None:
         """Set the tools and the system prompt, which is our `preset` followed by the caller's `instructions`.
@@ -96,7 +100,8 @@ class Agent:
         message = _message(reply.id, reply.model, reply.content, reply.stop_reason, reply.usage)
         message["stop_sequence"] = reply.stop_sequence
         uuids = [new_id() for _ in reply.content]
-        self.conversation.add_reply(message, uuids, requestId=reply.request_id)
+        asked = {} if reply.model == self.model else {ASKED_MODEL: self.model}
+        self.conversation.add_reply(message, uuids, requestId=reply.request_id, **asked)
         self.turn.text, self.turn.stop_reason = text_of(reply.content), reply.stop_reason
         for block, uuid in zip(reply.content, uuids, strict=True):
             if self.shows_text or block["type"] == "tool_use":

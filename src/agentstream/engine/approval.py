@@ -1,6 +1,7 @@
 """Whether a call may run: hooks first, then the rules, then whoever can be asked."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -8,6 +9,7 @@ import anyio
 from agentstream.engine.agent import Agent
 from agentstream.engine.turn import HOOK_STOPPED, interrupted
 from agentstream.policy.decide import Decision, Verdict, decide
+from agentstream.runtime.tasks import gather
 from agentstream.tools.base import Tool, ToolError
 from agentstream.tools.workspace import Call
 from agentstream.wire.json import Json, clean, decode, text_of
@@ -144,7 +146,7 @@ async def _ask(
     if session.can_ask:
         answerers.append(_ask_person)
     if answerers:
-        session.set_state("requires_action")
+        session.set_state(questions=1)
         try:
             if response := await _first_answer(agent, request, answerers):
                 return response
@@ -152,7 +154,7 @@ async def _ask(
             session.denials.append({"tool_name": tool_name, "tool_use_id": tool_use_id, "tool_input": tool_input})
             raise
         finally:
-            session.set_state("running")
+            session.set_state(questions=-1)
     raise Refused(f"{hook_reason or decision.reason} Nobody is there to approve it, so it is refused.")
 
 
@@ -175,16 +177,18 @@ async def _first_answer(
     async def collect(answerer: Callable[[Agent, Json], Awaitable[Json | None]]) -> None:
         responses.append(response := await answerer(agent, request))
         if response or len(responses) == len(answerers):
-            group.cancel_scope.cancel()
+            answered.cancel()
 
-    async with anyio.create_task_group() as group:
-        for answerer in answerers:
-            group.start_soon(collect, answerer)
-        if notifies:
-            await anyio.sleep(NOTIFY_AFTER_SECONDS)
-            kind, message = "permission_prompt", f"The agent is waiting for permission to use {request['tool_name']}."
-            await agent.session.hooks.fire(agent, "Notification", kind, message=message, notification_type=kind)
+    calls = [partial(collect, answerer) for answerer in answerers]
+    with anyio.CancelScope() as answered:
+        await gather([*calls, partial(_notify, agent, request["tool_name"])] if notifies else calls)
     return next(filter(None, responses), None)
+
+
+async def _notify(agent: Agent, tool_name: str) -> None:
+    await anyio.sleep(NOTIFY_AFTER_SECONDS)
+    kind, message = "permission_prompt", f"The agent is waiting for permission to use {tool_name}."
+    await agent.session.hooks.fire(agent, "Notification", kind, message=message, notification_type=kind)
 
 
 async def _ask_hooks(agent: Agent, request: Json) -> Json | None:

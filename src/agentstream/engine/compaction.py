@@ -6,6 +6,7 @@ from agentstream.engine.briefing import brief
 from agentstream.engine.relay import Relay
 from agentstream.model.exchange import ApiFailure, Request
 from agentstream.model.history import THINKING, History
+from agentstream.model.variables import is_on
 from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json, text_block, text_of
 
@@ -27,12 +28,12 @@ nothing else. Cover:
 def threshold(agent: Agent) -> int | None:
     """The size of context at which compaction sets in, or None if it is switched off."""
     env = agent.session.config.env
-    if env.get("DISABLE_AUTO_COMPACT") or env.get("DISABLE_COMPACT"):
+    if is_on(env, "DISABLE_AUTO_COMPACT") or is_on(env, "DISABLE_COMPACT"):
         return None
-    spec = agent.session.client.spec(agent.turn.fallback_model or agent.model)
+    spec = agent.session.client.spec(agent.current_model)
     tokens = max(spec.window - min(spec.max_tokens, SUMMARY_TOKENS) - MARGIN_TOKENS, spec.window // 2)
     percent = env.get("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", "")
-    return min(tokens, spec.window * int(percent) // 100) if percent.isdigit() else tokens
+    return min(tokens, spec.window * int(percent) // 100) if percent.isdecimal() else tokens
 
 
 def can_compact(agent: Agent) -> bool:
@@ -55,10 +56,13 @@ async def compact_to_go_on(agent: Agent) -> None:
         raise ApiFailure(text, "invalid_request", status=failure.status, terminal_reason="blocking_limit") from None
 
 
-async def compact(agent: Agent, trigger: str, instructions: str | None, keep_from: int | None = None) -> None:
+async def compact(agent: Agent, trigger: str, instructions: str | None, keep_from: int | None = None) -> str | None:
+    """Returns the reason if a hook blocks it."""
     session, conversation = agent.session, agent.conversation
     await conversation.transcript.commit()
-    await session.hooks.fire(agent, "PreCompact", trigger, trigger=trigger, custom_instructions=instructions)
+    outcome = await session.hooks.fire(agent, "PreCompact", trigger, trigger=trigger, custom_instructions=instructions)
+    if outcome.block is not None:
+        return outcome.block
     if not agent.role:
         session.announce("status", status="compacting")
     messages = conversation.history.decoded()
@@ -69,10 +73,8 @@ async def compact(agent: Agent, trigger: str, instructions: str | None, keep_fro
     summary = await _summarise(agent, summarised, instructions)
 
     before = conversation.tokens
-    conversation.restart({"trigger": trigger, "preTokens": before})
     text, uuid = f"The conversation so far was replaced by this summary. Go on from it.\n\n{summary}", new_id()
-    conversation.add_user(text, uuid, isCompactSummary=True)
-    conversation.set_prefix(conversation.prefix, conversation.prefix_key)
+    conversation.restart({"trigger": trigger, "preTokens": before}, text, uuid)
     brief(agent)
     _keep(agent, kept)
     agent.recount_media(kept)
@@ -87,11 +89,12 @@ async def compact(agent: Agent, trigger: str, instructions: str | None, keep_fro
         agent.turn.num_turns += bool(kept)
         await session.hooks.fire(agent, "SessionStart", "compact", source="compact")
     await session.hooks.fire(agent, "PostCompact", trigger, trigger=trigger, compact_summary=summary)
+    return None
 
 
 def _keep(agent: Agent, messages: list[Json]) -> None:
     # Adaptive models bind thinking to all that preceded it. The others want it at the head of an open turn.
-    bound = agent.session.client.spec(agent.model).adaptive
+    bound = agent.session.client.spec(agent.current_model).adaptive
     for message in messages:
         if message["role"] == "user":
             agent.conversation.add_user(message["content"], new_id(), isCompactCopy=True)
@@ -110,10 +113,9 @@ async def _summarise(agent: Agent, messages: list[Json], instructions: str | Non
         for message in messages:
             history.add(message, thinking=thinking)
         history.add_user([text_block(ask)])
-        model = agent.turn.fallback_model or agent.model
         try:
             reply = await Relay(agent, "compaction").send(
-                Request(model, agent.conversation.prefix, history, agent.effort, tools_off=True)
+                Request(agent.current_model, agent.conversation.prefix, history, agent.effort, tools_off=True)
             )
         except ApiFailure as failure:
             attempts += 1

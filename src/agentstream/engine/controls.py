@@ -59,7 +59,7 @@ async def _set_model(driver: Driver, request: Json) -> Json:
         session.require_price(model)
     except ConfigurationError as error:
         raise ControlError(str(error)) from None
-    agent.model, agent.turn.fallback_model = model, None
+    agent.model, agent.turn.model = model, None
     return {"model": model}
 
 

@@ -42,7 +42,7 @@ def reminder(text: str) -> Json:
 class Conversation:
     """Whatever the model is to see goes through here, so that a resume rebuilds the same requests."""
 
-    __slots__ = ("history", "prefix", "prefix_key", "saved_task_list", "tokens", "told", "transcript")
+    __slots__ = ("history", "prefix", "prefix_key", "saved_task_list", "summary", "tokens", "told", "transcript")
 
     def __init__(self, transcript: Transcript) -> None:
         self.transcript = transcript
@@ -53,6 +53,8 @@ class Conversation:
         self.told: dict[str, str] = {}
         """The last thing that the model was told on each topic."""
         self.saved_task_list = b""
+        self.summary: str | list[Json] | None = None
+        """What the last compaction left of the conversation before it."""
         self.tokens = 0
         """The size of the context: the API's last count, plus an estimate of what has been added since."""
 
@@ -100,13 +102,18 @@ class Conversation:
         for message in kept:
             self.history.add(message)
         self.tokens = sum(estimate_tokens(message["content"]) for message in kept)
+        if self.summary and not kept:
+            self.add_user(self.summary, new_id(), isMeta=True)
         for call in list(self.history.unanswered):
             self.add_user([tool_result(call, WITHDRAWN, True)], new_id(), isMeta=True)
 
-    def restart(self, metadata: Json) -> None:
-        """Begin again after a compaction. The summary is to be added next."""
+    def restart(self, metadata: Json, summary: str, uuid: str) -> None:
+        """Begin again from a summary."""
         self.mark("compact_boundary", compactMetadata=metadata)
         self.history, self.told, self.tokens, self.saved_task_list = History(), {}, 0, b""
+        self.summary = summary
+        self.add_user(summary, uuid, isCompactSummary=True)
+        self.set_prefix(self.prefix, self.prefix_key)
 
     def _add(self, blocks: list[Json]) -> None:
         self.history.add_user(blocks)

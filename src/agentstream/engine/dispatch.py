@@ -14,6 +14,7 @@ from agentstream.engine.services import AgentServices
 from agentstream.engine.turn import DEFERRED, HOOK_STOPPED
 from agentstream.runtime.tasks import gather
 from agentstream.tools.base import Output, Tool, ToolError
+from agentstream.tools.output import bounded
 from agentstream.tools.registry import canonical
 from agentstream.tools.workspace import Call
 from agentstream.wire.json import Json, clean, copied, text_of
@@ -58,7 +59,9 @@ async def run_tools(agent: Agent, calls: list[Json], broken_inputs: dict[str, st
         turn.halt = turn.halt or DEFERRED
     elif "PostToolBatch" in agent.session.hooks and not turn.halt:
         reports = [answer.for_hooks() | {"tool_response": answer.output.detail} for answer in answers if answer.output]
-        _obey(agent, await agent.session.hooks.fire(agent, "PostToolBatch", tool_calls=reports))
+        _obey(agent, outcome := await agent.session.hooks.fire(agent, "PostToolBatch", tool_calls=reports))
+        if outcome.block is not None:
+            turn.halt = HOOK_STOPPED
     return answers
 
 
@@ -116,9 +119,9 @@ async def _prepare(agent: Agent, answer: Answer) -> Tool[Any] | None:
     except Refused as refusal:
         agent.session.denials.append(answer.for_hooks())
         agent.session.announce("permission_denied", tool_name=answer.name, tool_use_id=answer.id, message=str(refusal))
-        answer.output, answer.refused = _failure(refusal), True
+        answer.output, answer.refused = _failure(agent, refusal), True
     except Exception as error:
-        answer.output = _failure(error)
+        answer.output = _failure(agent, error)
     return None
 
 
@@ -131,7 +134,7 @@ async def _execute(agent: Agent, answer: Answer, tool: Tool[Any]) -> None:
         output = await tool.run(tool.parse(answer.input), Call(answer.id, agent.workspace, AgentServices(agent)))
         output.content, output.detail = clean(output.content), clean(output.detail)
     except Exception as error:
-        output = _failure(error)
+        output = _failure(agent, error)
     if ("PostToolUseFailure" if output.is_error else "PostToolUse") in agent.session.hooks:
         # The output is withheld until the hooks are through, since one of them may be there to redact it.
         await _review(agent, answer, tool, output, int((time.monotonic() - started) * 1000))
@@ -168,6 +171,6 @@ def _obey(agent: Agent, outcome: Outcome) -> None:
         agent.turn.halt = HOOK_STOPPED
 
 
-def _failure(error: Exception) -> Output:
+def _failure(agent: Agent, error: Exception) -> Output:
     text = str(error) if isinstance(error, ToolError) else f"The tool failed with {type(error).__name__}: {error}"
-    return error_output(clean(text) or "The call failed.")
+    return error_output(bounded(clean(text), agent.workspace) or "The call failed.")

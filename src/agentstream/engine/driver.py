@@ -22,6 +22,7 @@ class Driver:
         self._frames: list[Json] | None = None
         """The prompts of the turn that is running or about to. None between turns."""
         self._scope: anyio.CancelScope | None = None
+        self._beginning = anyio.CancelScope()
         self.began_with_deferred_call = main.deferred is not None
         if main.deferred:
             self._schedule([])
@@ -33,6 +34,12 @@ class Driver:
     def submit(self, frame: Json) -> None:
         if self._frames == [] and is_blank(frame):
             return  # `query()` must be given some prompt, even just to take up a deferred call.
+        if uuid := frame.get("uuid"):
+            # A second entry with this id would also cut the transcript's chain.
+            if uuid in self.main.prompt_uuids:
+                self.session.warn(f"The prompt {uuid} was skipped: one with that uuid has been sent before.")
+                return
+            self.main.prompt_uuids.add(uuid)
         if self._frames is None and not self.main.agent.inbox and "SessionStart" not in self.session.hooks:
             self._schedule([frame])
         else:
@@ -45,37 +52,41 @@ class Driver:
         self.session.tasks.changed.notify()
 
     def interrupt(self) -> None:
-        """End the current turn, even if it has been asked for and has not begun."""
+        """End the current turn, even if it has been asked for and has not begun, and all subagents."""
         if self._scope is not None:
             self._scope.cancel()
+        tasks = self.session.tasks
+        if detached := [job.id for job in tasks.running.values() if job.kind == AGENT_TASK and job.background]:
+            self.main.agent.conversation.tell(
+                f"These subagents were stopped, and send no report: {', '.join(detached)}"
+            )
+        tasks.stop_all(lambda job: job.kind == AGENT_TASK)
 
     def stop(self) -> None:
         self._stopping = True
+        self._beginning.cancel()
         self.interrupt()
+        self.session.tasks.stop_all()
         self.session.tasks.changed.notify()
 
     def owes_a_result(self) -> bool:
-        """Whether a background subagent is yet to be heard from, or its report to be answered."""
-        waiting = [*(self._frames or ()), *self.main.agent.inbox]
-        return (
-            self.session.tasks.count(AGENT_TASK) > 0
-            or any(frame.get("task") == AGENT_TASK for frame in waiting)
-            or any(
-                frame["type"] == "result" and frame.get("origin", {}).get("kind") == NOTIFICATION
-                for frame in self.session.outbox.frames
-            )
-        )
+        """Whether the reader has more to hear of background work before the answer to another prompt."""
+        unread = self.session.outbox.frames
+        if result := next((frame for frame in unread if frame["type"] == "result"), None):
+            return result.get("origin") == {"kind": NOTIFICATION}
+        if waiting := self._frames or self.main.agent.inbox:
+            return all("task" in frame for frame in waiting)
+        return self.session.tasks.count(AGENT_TASK) > 0 or any("task_id" in frame for frame in unread)
 
     async def run(self) -> None:
         main, session = self.main, self.session
-        await main.begin()
+        with self._beginning:
+            await main.begin()
         while await self._next_turn():
             assert self._frames is not None and self._scope is not None
-            session.set_state("running")
+            session.set_state(busy=True)
             await main.take_turn(self._frames, self._scope)
             self._frames, self._scope = None, anyio.CancelScope() if main.agent.inbox else None
-            if not main.agent.inbox and not session.tasks.count(AGENT_TASK):
-                session.set_state("idle")
         await main.end("other")
 
     def _schedule(self, frames: list[Json]) -> None:
@@ -90,6 +101,8 @@ class Driver:
                 self._schedule(take_prompts(agent) or [agent.inbox.pop(0)])
             if self._frames is not None:
                 return True
+            if not tasks.count(AGENT_TASK):
+                self.session.set_state(busy=False)
             if not self._input_ended or tasks.count(AGENT_TASK):
                 await tasks.changed.wait()
             elif not tasks.running:
@@ -104,4 +117,4 @@ class Driver:
 
     def _background_wait(self) -> float:
         given = self.session.config.env.get("CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS", "")
-        return (int(given) if given.isdigit() else DEFAULT_BACKGROUND_WAIT_MS) / 1000 or math.inf
+        return (int(given) if given.isdecimal() else DEFAULT_BACKGROUND_WAIT_MS) / 1000 or math.inf

@@ -11,6 +11,7 @@ import anyio
 from agentstream.config.resolved import Config
 from agentstream.errors import ConfigurationError
 from agentstream.runtime.tasks import gather
+from agentstream.tools.output import LIMIT, abridged, bounded
 from agentstream.wire.host import Host
 from agentstream.wire.json import Json, clean
 
@@ -18,11 +19,12 @@ if TYPE_CHECKING:
     from agentstream.engine.agent import Agent
 
 DEFAULT_TIMEOUT_SECONDS = 60
+MAX_CONTEXT_LENGTH = 100_000
 
 # From the weakest to the strongest: of several hooks, the strongest wins.
 _PERMISSIONS = (None, "allow", "ask", "defer", "deny")
 _GUARDS = ("PreToolUse", "PermissionRequest", "UserPromptSubmit")
-_PLAIN_NAMES = re.compile(r"[\w|]+")
+_PLAIN_NAMES = re.compile(r"[\w|, -]+")
 
 
 class Hook(NamedTuple):
@@ -93,7 +95,7 @@ def _compile(matcher: str | None) -> Callable[[str], object] | None:
     if not matcher or matcher == "*":
         return None
     if _PLAIN_NAMES.fullmatch(matcher):
-        return frozenset(matcher.split("|")).__contains__
+        return frozenset(map(str.strip, re.split("[|,]", matcher))).__contains__
     try:
         return re.compile(matcher).search
     except re.error as error:
@@ -129,7 +131,7 @@ async def _run(hook: Hook, agent: "Agent", hook_input: Json, subject: str | None
         outcome.timed_out = True
         blocks = hook.blocks_on_failure and event != "PreToolUse"  # There, a timeout is an error and no denial.
     except Exception as error:
-        problem = clean(f"A {event} hook failed with {type(error).__name__}: {error}")
+        problem = clean(abridged(f"A {event} hook failed with {type(error).__name__}: {error}", LIMIT))
         blocks = hook.blocks_on_failure
     agent.session.warn(problem)
     return {"decision": "block", "reason": problem} if blocks else {}
@@ -153,6 +155,7 @@ def _fold(agent: "Agent", output: Json, outcome: Outcome) -> None:
         outcome.permission, outcome.reason = permission, specific.get("permissionDecisionReason")
     if permission == "deny" or output.get("decision") == "block":
         reason = str(specific.get("permissionDecisionReason") or output.get("reason") or "A hook blocked this.")
+        reason = bounded(reason, agent.workspace)
         outcome.block = reason if outcome.block is None else f"{outcome.block}\n{reason}"
     if output.get("continue") is False:
         outcome.stop = str(output.get("stopReason") or "")
@@ -165,6 +168,6 @@ def _fold(agent: "Agent", output: Json, outcome: Outcome) -> None:
 
     if context := specific.get("additionalContext"):
         outcome.added_context = True
-        agent.conversation.tell(str(context))
+        agent.conversation.tell(bounded(str(context), agent.workspace, MAX_CONTEXT_LENGTH))
     if message := output.get("systemMessage"):
         agent.session.announce("informational", content=str(message), level="notice")

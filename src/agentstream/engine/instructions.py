@@ -4,6 +4,7 @@ Nothing here depends on the directory or the date, so that all sessions share on
 """
 
 from agentstream.config.resolved import Config
+from agentstream.tools.agent import EXPLORE, GENERAL, PLAN
 from agentstream.types import AgentDefinition
 
 _REMINDERS = (
@@ -44,21 +45,19 @@ SUBAGENT = (
 _READING = ["Read", "Glob", "Grep", "Bash", "WebFetch", "WebSearch"]
 
 _BUILT_IN = {
-    "general-purpose": AgentDefinition(
+    GENERAL: AgentDefinition(
         "Researches questions and carries out tasks of several steps, with all tools.",
         "Carry the task through to its end, and check your work.",
     ),
-    "Explore": AgentDefinition(
+    EXPLORE: AgentDefinition(
         "Finds files and code, and explains how they fit together. Changes nothing.",
         "Answer by searching and reading, and change nothing. Search widely first, then read only what matters.",
         _READING,
-        permissionMode="plan",
     ),
-    "Plan": AgentDefinition(
+    PLAN: AgentDefinition(
         "Studies the code and returns a plan of implementation. Changes nothing.",
         "Study the code and change nothing. Report ordered steps, the files that each touches, and the risks.",
         _READING,
-        permissionMode="plan",
     ),
 }
 

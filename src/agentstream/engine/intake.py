@@ -8,6 +8,7 @@ from agentstream.config.resolved import Config, Prompt
 from agentstream.engine.agent import Agent
 from agentstream.engine.approval import judge
 from agentstream.engine.services import AgentServices
+from agentstream.model.catalog import resolve_model
 from agentstream.policy.decide import Verdict
 from agentstream.tools.base import ToolError
 from agentstream.tools.read import READ
@@ -17,6 +18,7 @@ from agentstream.wire.json import Json, as_blocks, clean, text_block, text_of
 from agentstream.wire.prompts import is_blank
 
 MAX_MENTIONS = 20
+MAX_MENTIONS_SCANNED = 1000
 MAX_LISTED = 500
 LOCAL_COMMANDS = {
     "clear": "Start a new session with an empty conversation",
@@ -57,25 +59,26 @@ def take_prompts(agent: Agent) -> list[Json]:
 async def take_inbox(agent: Agent) -> None:
     """Let what arrived during the last step join the turn."""
     while agent.inbox and agent.turn.takes_prompts and not command_in(agent, agent.inbox[0]):
-        if (objection := await admit(agent, agent.inbox.pop(0))) is not None:
+        objection = await admit(agent, agent.inbox[0])
+        del agent.inbox[0]  # Only now, so that an interrupt during its hooks leaves it queued.
+        if objection is not None:
             agent.session.warn(objection)
 
 
 async def admit(agent: Agent, frame: Json) -> str | None:
     """Add a prompt or a task's report to the conversation. Returns the reason if a hook keeps it out."""
     session, turn, content = agent.session, agent.turn, frame["message"]["content"]
-    uuid = frame.get("uuid") or new_id()
-    origin = {"origin": frame["origin"]} if frame.get("origin") else {}
-    if "task" in frame:
-        agent.conversation.add_user(content, uuid, **origin)
+    if agent.role:
+        record_prompt(agent, frame)
         return None
 
+    uuid = frame.get("uuid") or new_id()
     turn.prompt_id = turn.prompt_id or uuid
     if frame.get("uuid"):
         turn.prompt_uuids.append(uuid)
         turn.unannounced = {"assistant", "stream_event"}
-    if session.config.replay_user_messages:
-        agent.emit_user(content, uuid, isReplay=True, **origin)
+    if session.config.replay_user_messages and "task" not in frame:
+        agent.emit_user(content, uuid, isReplay=True, **_origin(frame))
     if "UserPromptSubmit" in session.hooks:
         outcome = await session.hooks.fire(agent, "UserPromptSubmit", prompt=text_of(content, "\n"))
         if outcome.block is not None:
@@ -86,12 +89,22 @@ async def admit(agent: Agent, frame: Json) -> str | None:
             session.transcript.note({"type": "custom-title", "customTitle": str(title), "sessionId": session.id})
 
     additions = [] if _is_verbatim(agent, frame) else await _expansions(agent, frame)
-    agent.conversation.add_user("(no content)" if is_blank(frame) else content, uuid, **origin)
+    record_prompt(agent, frame, uuid)
     if additions:
         agent.conversation.add_user(additions, new_id(), isMeta=True)
-    if session.checkpoints:
+    if session.checkpoints and "task" not in frame:
         session.checkpoints.begin(uuid)
     return None
+
+
+def record_prompt(agent: Agent, frame: Json, uuid: str | None = None) -> None:
+    content = "(no content)" if is_blank(frame) else frame["message"]["content"]
+    agent.conversation.add_user(content, uuid or new_id(), **_origin(frame))
+    frame["admitted"] = True
+
+
+def _origin(frame: Json) -> Json:
+    return {"origin": frame["origin"]} if frame.get("origin") else {}
 
 
 def _is_verbatim(agent: Agent, frame: Json) -> bool:
@@ -103,11 +116,13 @@ async def _expansions(agent: Agent, frame: Json) -> list[Json]:
     if text.startswith("/") and (command := command_in(agent, frame)):
         name, arguments = command
         prompt = user_commands(config)[name]
+        if prompt.model and prompt.model != "inherit":
+            agent.turn.model = resolve_model(prompt.model, config.env)
         text = await AgentServices(agent).expand(prompt, arguments)
         blocks.append(text_block(text))
     if "@" in text:
-        mentions = dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text))
-        for mention in list(mentions)[:MAX_MENTIONS]:
+        found = islice(_MENTION.finditer(text), MAX_MENTIONS_SCANNED)
+        for mention in islice(dict.fromkeys(match[1] or match[2] for match in found), MAX_MENTIONS):
             blocks += await _mentioned(agent, mention)
     return blocks
 

@@ -2,14 +2,8 @@
 
 from agentstream.model.catalog import ModelSpec
 from agentstream.model.exchange import Charge
+from agentstream.sessions.costs import TOKEN_COUNTS
 from agentstream.wire.json import Json
-
-_COUNTS = {
-    "input_tokens": "inputTokens",
-    "output_tokens": "outputTokens",
-    "cache_read_input_tokens": "cacheReadInputTokens",
-    "cache_creation_input_tokens": "cacheCreationInputTokens",
-}
 
 
 def no_usage() -> Json:
@@ -25,7 +19,7 @@ def no_usage() -> Json:
 
 
 def add_usage(total: Json, usage: Json) -> None:
-    for key in _COUNTS:
+    for key in TOKEN_COUNTS:
         total[key] += usage[key]
     for group in "server_tool_use", "cache_creation":
         if counts := usage.get(group):
@@ -35,19 +29,23 @@ def add_usage(total: Json, usage: Json) -> None:
 
 
 def total_tokens(usage: Json) -> int:
-    return sum(usage.get(key) or 0 for key in _COUNTS)
+    return sum(usage.get(key) or 0 for key in TOKEN_COUNTS)
 
 
 class Ledger:
     """Running totals, subagents and compaction included."""
 
-    __slots__ = ("by_model", "cleared_usd", "cost_usd")
+    __slots__ = ("_offset_usd", "by_model", "cost_usd")
 
-    def __init__(self, cost_usd: float, by_model: dict[str, Json], cleared_usd: float = 0.0) -> None:
+    def __init__(self, cost_usd: float, by_model: dict[str, Json], spent_usd: float) -> None:
         self.cost_usd = cost_usd
         self.by_model = by_model
-        self.cleared_usd = cleared_usd
-        """Spent before a `/clear`. It is no longer reported, but still counts against the budget."""
+        self._offset_usd = spent_usd - cost_usd
+
+    @property
+    def spent_usd(self) -> float:
+        """What counts against the budget: all of this run, across `/clear`, and nothing from before a resume."""
+        return self.cost_usd + self._offset_usd
 
     def add(self, charge: Charge, spec: ModelSpec, provider: str) -> None:
         self.cost_usd += charge.cost_usd
@@ -56,7 +54,7 @@ class Ledger:
         # Replaced and never changed in place, since results already sent refer to the old values.
         self.by_model = self.by_model | {
             charge.model: {
-                **{name: before.get(name, 0) + usage[key] for key, name in _COUNTS.items()},
+                **{name: before.get(name, 0) + usage[key] for key, name in TOKEN_COUNTS.items()},
                 "webSearchRequests": before.get("webSearchRequests", 0) + searches,
                 "costUSD": before.get("costUSD", 0) + charge.cost_usd,
                 "contextWindow": spec.window,

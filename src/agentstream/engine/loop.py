@@ -23,7 +23,8 @@ async def run_turn(agent: Agent) -> Ending:
                 ending = await after_answer(agent, reply)
             if ending:
                 break
-            if not _limit_reached(agent):
+            # A paused reply must be continued as it is, with nothing after it.
+            if reply.stop_reason != "pause_turn" and not _limit_reached(agent):
                 await take_inbox(agent)
     except ApiFailure as failure:
         ending = api_failed(failure)
@@ -39,6 +40,5 @@ def _limit_reached(agent: Agent) -> Ending | None:
 
 
 def _budget_spent(agent: Agent) -> Ending | None:
-    if agent.session.budget_spent():
-        return over_budget(f"Reached the budget of ${agent.session.options.max_budget_usd:g}.")
-    return None
+    reason = agent.session.budget_spent()
+    return over_budget(reason) if reason else None

@@ -8,14 +8,15 @@ from agentstream.engine.compaction import compact
 from agentstream.engine.context_usage import context_report
 from agentstream.engine.dispatch import run_tools
 from agentstream.engine.instructions import PRESET, agent_types
-from agentstream.engine.intake import LOCAL_COMMANDS, admit, command_in, user_commands
+from agentstream.engine.intake import LOCAL_COMMANDS, admit, command_in, record_prompt, user_commands
 from agentstream.engine.loop import run_turn
-from agentstream.engine.restore import restore
+from agentstream.engine.restore import last_model, restore
 from agentstream.engine.session import Session
-from agentstream.engine.turn import Ending, Turn, api_failed, failed, interrupted
+from agentstream.engine.turn import DEFERRED, Ending, Turn, api_failed, failed, interrupted
 from agentstream.errors import ClaudeSDKError
-from agentstream.model.catalog import resolve_model
+from agentstream.model.catalog import resolve_fallbacks, resolve_model
 from agentstream.model.exchange import ApiFailure
+from agentstream.runtime.offload import offload
 from agentstream.tools.base import ToolError
 from agentstream.tools.registry import Tools, builtin_tools, listed, unknown_tools
 from agentstream.tools.structured_output import StructuredOutput
@@ -23,17 +24,25 @@ from agentstream.version import PROTOCOL_VERSION, __version__
 from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json, clean
 
+ENTRY_BYTES = 500
+"""About what an entry of a transcript weighs."""
+
 
 class MainAgent:
     """Holds the current `Agent`, which `/clear` replaces."""
 
-    def __init__(self, session: Session, agent: Agent, own_tools: Tools, deferred: Json | None, resumed: bool) -> None:
+    def __init__(
+        self, session: Session, agent: Agent, own_tools: Tools, deferred: Json | None, past: list[Json]
+    ) -> None:
         self.session = session
         self.agent = agent
         self.deferred = deferred
         """A call that an earlier run left waiting. It gets the first turn."""
+        self.prompt_uuids = {
+            entry["uuid"] for entry in past if entry["type"] == "user" and "toolUseResult" not in entry
+        }
         self._own_tools = own_tools
-        self._source = "resume" if resumed else "startup"
+        self._source = "resume" if past else "startup"
         self._notices = [session.config.notice] if session.config.notice else []
         if unknown := unknown_tools(session.config):
             self._notices.append(f"`tools` names {', '.join(unknown)}, which agentstream does not have.")
@@ -42,20 +51,20 @@ class MainAgent:
     @classmethod
     async def open(cls, session: Session) -> "MainAgent":
         config, options = session.config, session.options
-        model = resolve_model(config.model, config.env)
-        session.require_price(model)
-        if options.fallback_model:
-            session.require_price(resolve_model(options.fallback_model, config.env))
+        for fallback in resolve_fallbacks(options.fallback_model, config.env):
+            session.require_price(fallback)
         tools = builtin_tools(config, session.can_ask)
         if options.output_format:
             tools += (await StructuredOutput.of(options.output_format),)
         entries = await session.open()
+        inherited = None if options.model or config.env.get("ANTHROPIC_MODEL") else last_model(entries)
+        session.require_price(model := resolve_model(inherited or config.model, config.env))
         agent = Agent(session, session.transcript, model)
         if not entries:
-            return cls(session, agent, tools, None, resumed=False)
-        deferred = restore(agent.conversation, entries, session.tool_state)
+            return cls(session, agent, tools, None, entries)
+        deferred = await offload(len(entries) * ENTRY_BYTES, restore, agent.conversation, entries, session.tool_state)
         agent.recount_media(entry["message"] for entry in entries if entry["type"] == "user")
-        return cls(session, agent, tools, deferred, resumed=True)
+        return cls(session, agent, tools, deferred, entries)
 
     async def begin(self) -> None:
         if "SessionStart" in self.session.hooks:
@@ -64,8 +73,8 @@ class MainAgent:
                 self.agent.inbox.insert(0, {"message": {"content": str(prompt)}})
 
     async def end(self, reason: str) -> None:
-        for task in self.session.tasks.stop_all():
-            await task.wait()
+        self.session.tasks.stop_all()
+        await self.session.tasks.wait_stopped()
         if "SessionEnd" in self.session.hooks:
             await self.session.hooks.fire(self.agent, "SessionEnd", reason, reason=reason)
         await self.session.transcript.commit(final=True)
@@ -82,17 +91,23 @@ class MainAgent:
 
     async def take_turn(self, frames: list[Json], scope: anyio.CancelScope) -> None:
         """Answer these prompts, or with none the deferred call. Exactly one result follows, whatever happens."""
-        self.agent.turn = Turn(frames[0].get("origin") if frames else None)
+        waiting = self.agent.turn.deferred
+        prompts = [frame for frame in frames if "task" not in frame] or frames
+        self.agent.turn = Turn(prompts[0].get("origin") if prompts else None)
         self._opened = False
         ending = None
         try:
             with scope:
-                ending = await self._answer(frames)
+                ending = await self._answer(frames, waiting)
         except Exception as error:
             ending = _broken(error)
         self._open_turn()
         session, agent = self.session, self.agent
+        await session.tasks.wait_stopped()
         if ending is None:
+            for frame in frames:
+                if "task" in frame and "admitted" not in frame:
+                    record_prompt(agent, frame)  # Unlike a prompt, a task's report cannot be sent again.
             ending = interrupted(during_tools=bool(agent.conversation.history.unanswered))
         if ending.terminal_reason in ("aborted_tools", "aborted_streaming"):
             agent.abandon_calls("The user interrupted this call. It may have been partly carried out.")
@@ -107,13 +122,16 @@ class MainAgent:
             await session.transcript.commit(final=True)
         except Exception as error:
             ending = _broken(error)
+        for notice in session.servers.take_notices():
+            session.warn(notice)
         frame = agent.turn.result(ending)
         frame |= {"total_cost_usd": session.ledger.cost_usd, "modelUsage": session.ledger.by_model}
         frame |= {"permission_denials": session.denials, "queued_turn_count": len(agent.inbox)}
         session.denials, session.unchecked = [], set()
         session.emit(frame)
 
-    async def _answer(self, frames: list[Json]) -> Ending:
+    async def _answer(self, frames: list[Json], waiting: Json | None) -> Ending:
+        """`waiting` is the call that the last turn deferred."""
         command = command_in(self.agent, frames[0]) if frames else None
         if command and command[0] == "clear":
             await self._clear()
@@ -122,6 +140,12 @@ class MainAgent:
         self._open_turn()
         if not frames:
             return await self._take_up_deferred()
+        if waiting and agent.conversation.history.unanswered and all("task" in frame for frame in frames):
+            # The call is still somebody's to decide, so the model can only read these reports afterwards.
+            for frame in frames:
+                record_prompt(agent, frame)
+            agent.turn.deferred = waiting
+            return DEFERRED
         agent.abandon_calls(
             "This call has no result: it was deferred, or the session ended. It may or may not have run."
         )
@@ -154,8 +178,9 @@ class MainAgent:
             agent.say(text := context_report(agent))
         elif name == "compact" and not agent.conversation.history.replies:
             agent.say(text := "There is nothing to compact yet.")
+        elif name == "compact" and (objection := await compact(agent, "manual", arguments or None)):
+            agent.say(text := f"A PreCompact hook blocked the compaction: {objection}")
         elif name == "compact":
-            await compact(agent, "manual", arguments or None)
             agent.emit_user("<local-command-stdout>Compacted</local-command-stdout>", new_id(), isReplay=True)
         return Ending(None, text)
 

@@ -4,7 +4,7 @@ import anyio.lowlevel
 
 from agentstream.engine.agent import Agent
 from agentstream.engine.ledger import add_usage
-from agentstream.model.exchange import Charge, Reply, Request
+from agentstream.model.exchange import ApiFailure, Charge, Reply, Request
 from agentstream.wire.ids import new_id
 from agentstream.wire.json import Json
 
@@ -27,11 +27,13 @@ class Relay:
             return await agent.session.client.respond(request, self)
         finally:
             if request.model != asked:
-                agent.turn.fallback_model = request.model
+                agent.turn.model = request.model
 
     async def ready(self) -> None:
         await self._agent.session.outbox.demand()  # Requests cost money: wait until someone is reading.
         await anyio.lowlevel.checkpoint_if_cancelled()
+        if reason := self._agent.session.budget_spent():  # Other agents may have spent it meanwhile.
+            raise ApiFailure(reason, "billing_error", terminal_reason="budget_exhausted")
 
     def events(self, events: list[Json]) -> None:
         agent = self._agent

@@ -1,10 +1,14 @@
 """Getting the next reply, and recovering when the API refuses the conversation as it stands."""
 
+import re
+
 from agentstream.engine.agent import Agent
 from agentstream.engine.briefing import brief_on_mode
 from agentstream.engine.compaction import can_compact, compact_to_go_on, is_nearly_full
 from agentstream.engine.relay import Relay
 from agentstream.model.exchange import ApiFailure, Reply, Request
+
+_BLAMED_MESSAGE = re.compile(r"\bmessages\.(\d{1,9})\.content\b")
 
 
 async def next_reply(agent: Agent) -> Reply:
@@ -19,9 +23,7 @@ async def next_reply(agent: Agent) -> Reply:
         await conversation.transcript.commit()
         try:
             reply = await relay.send(
-                Request(
-                    agent.turn.fallback_model or agent.model, conversation.prefix, conversation.history, agent.effort
-                )
+                Request(agent.current_model, conversation.prefix, conversation.history, agent.effort)
             )
             break
         except ApiFailure as failure:
@@ -32,8 +34,9 @@ async def next_reply(agent: Agent) -> Reply:
                 compacted = True
                 await compact_to_go_on(agent)
             else:
-                if failure.terminal_reason in ("prompt_too_long", "image_error"):
+                if failure.terminal_reason in ("prompt_too_long", "image_error") or _blames_new_input(agent, failure):
                     conversation.retract()
+                    agent.recount_media(conversation.history.decoded())
                 raise
 
     # The API asks that what came before a refusal be thrown away, and refuses the blank text that it can itself write.
@@ -43,3 +46,9 @@ async def next_reply(agent: Agent) -> Reply:
     if relay.wants_events:
         relay.events([{"type": "message_stop"}])
     return reply
+
+
+def _blames_new_input(agent: Agent, failure: ApiFailure) -> bool:
+    """Whether the API has found fault with a block that follows the last reply, such as one of a malformed prompt."""
+    blamed = _BLAMED_MESSAGE.search(str(failure)) if failure.status == 400 else None
+    return blamed is not None and int(blamed[1]) > max(agent.conversation.history.replies, default=-1)

@@ -5,16 +5,17 @@ import msgspec
 from agentstream.engine.conversation import Conversation, estimate_tokens, reminder
 from agentstream.engine.ledger import total_tokens
 from agentstream.model.exchange import Prefix
+from agentstream.sessions.entries import FORMAT
 from agentstream.tools import task_list
 from agentstream.wire.json import Json, as_blocks, encode
 
 SYNTHETIC_MODEL = "<synthetic>"
+ASKED_MODEL = "agentstreamAskedModel"
 
 
 def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -> Json | None:
     """Fill an empty conversation. Returns the call that a hook deferred, if it is still waiting."""
     messages: list[Json] = []
-    replies: dict[str, Json] = {}
     deferred: str | None = None
     signed_from = 0
 
@@ -22,8 +23,10 @@ def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -
         match entry["type"], entry.get("subtype"):
             case "user", _:
                 messages.append({"role": "user", "content": as_blocks(entry["message"]["content"])})
+                if entry.get("isCompactSummary"):
+                    conversation.summary = entry["message"]["content"]
             case "assistant", _ if entry["message"].get("model") != SYNTHETIC_MODEL:
-                _add_reply(entry["message"], messages, replies)
+                _add_reply(entry, messages)
             case "attachment", _:
                 attachment = entry.get("attachment") or {}
                 if attachment.get("type") == "hook_deferred_tool":
@@ -53,24 +56,28 @@ def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -
     return conversation.history.unanswered.get(deferred or "")
 
 
-def _add_reply(message: Json, messages: list[Json], replies: dict[str, Json]) -> None:
-    """A reply is stored a block at a time, and the results of its first calls may come between the blocks."""
-    identity = message.get("id")
-    reply = replies.get(identity) if identity else None
-    if reply is None:
-        # Only the newest reply can grow: some servers give every reply the same id.
-        replies.clear()
-    elif not _is_open(reply, messages, message):
-        reply = None
-    if reply is None:
-        messages.append(reply := {"role": "assistant", "content": []})
-        replies[identity or ""] = reply
-    reply["content"] += as_blocks(message["content"])
+def last_model(entries: list[Json]) -> str | None:
+    """The model that the conversation was using, which a fallback or a gateway may have answered for."""
+    for entry in reversed(entries):
+        if entry["type"] == "assistant":
+            model = entry.get(ASKED_MODEL) or entry["message"].get("model")
+            if isinstance(model, str) and model != SYNTHETIC_MODEL:
+                return model
+    return None
+
+
+def _add_reply(entry: Json, messages: list[Json]) -> None:
+    """A reply is stored a block at a time. Claude Code may store the results of its first calls between the blocks."""
+    message = entry["message"]
+    blocks = as_blocks(message["content"])
+    # Some servers give every reply the same id, so the id alone does not show where one ends.
+    may_follow_results = FORMAT not in entry and all(block["type"] == "tool_use" for block in blocks)
+    candidates = reversed(messages) if may_follow_results else messages[-1:]
+    reply = next((each for each in candidates if each["role"] == "assistant"), None)
+    if reply is None or not reply["id"] or reply["id"] != message.get("id"):
+        messages.append(reply := {"role": "assistant", "id": message.get("id"), "content": []})
+    reply["content"] += blocks
     reply["usage"] = message.get("usage")
-
-
-def _is_open(reply: Json, messages: list[Json], message: Json) -> bool:
-    return messages[-1] is reply or all(block["type"] == "tool_use" for block in as_blocks(message["content"]))
 
 
 def _attached(attachment: Json, conversation: Conversation) -> list[Json] | None:

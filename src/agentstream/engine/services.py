@@ -37,7 +37,11 @@ class AgentServices:
             await self._session.checkpoints.before_change(path)
 
     def after_read(self, path: str) -> list[str]:
-        return list(map(describe_memory, self._agent.nested_memory.after_read(path)))
+        memory = self._agent.nested_memory
+        found = memory.after_read(path)
+        if memory.notice:
+            self._session.warn(memory.notice)
+        return list(map(describe_memory, found))
 
     def set_mode(self, mode: PermissionMode) -> None:
         self._session.set_mode(mode)
@@ -70,7 +74,7 @@ class AgentServices:
 
     async def search_web(self, prompt: str, limits: Json) -> list[Json]:
         agent = self._agent
-        model = agent.turn.fallback_model or agent.model
+        model = agent.current_model
         server_tool = self._session.client.web_search_tool(model)
         if server_tool is None:
             raise ToolError("This provider has no web search.")
@@ -98,7 +102,8 @@ class AgentServices:
         folder, file = os.path.split(prompt.path)
         if file != "SKILL.md":
             return text
-        self._session.permissions.readable += (os.path.realpath(folder),)
+        if (real := os.path.realpath(folder)) not in self._session.permissions.readable:
+            self._session.permissions.readable += (real,)
         return f"The files of the skill {prompt.name} are in {folder}\n\n{text}"
 
     async def _run_snippet(self, command: str) -> str:

@@ -11,6 +11,7 @@ from agentstream.engine.tasks import Tasks
 from agentstream.errors import ConfigurationError
 from agentstream.mcp.servers import Servers
 from agentstream.model.client import ModelClient
+from agentstream.model.variables import is_on
 from agentstream.policy.permissions import Permissions
 from agentstream.runtime.children import Children
 from agentstream.runtime.outbox import Outbox
@@ -49,6 +50,8 @@ class Session:
         """The tools among them that auto mode refused for want of a check."""
         self.checkpoints: Checkpoints | None = None
         self.tool_state: dict[str, Any] = {"sandbox": None}
+        self._busy = False
+        self._questions = 0
         self._closers: list[Callable[[], None]] = []
         self.transcript: Transcript
         self.ledger: Ledger
@@ -62,16 +65,16 @@ class Session:
     async def open(self, *, fresh: bool = False) -> list[Json]:
         """Open the transcript that the options ask for, or a `fresh` one in its place. Returns its past."""
         transcript, past = await open_transcript(self.config, self._mirror_failed, fresh=fresh)
-        cleared_usd = 0.0
+        spent_usd = 0.0
         if fresh:
-            self.transcript.close()
+            self._closers.pop()()  # The old transcript's.
             self.tool_state = {"sandbox": self.tool_state["sandbox"]}
-            cleared_usd = self.ledger.cleared_usd + self.ledger.cost_usd
+            spent_usd = self.ledger.spent_usd
         self._closers.append(transcript.close)
         self.transcript, self.id = transcript, transcript.session_id
         if transcript.folder:
             self.permissions.readable += (transcript.folder,)
-        self.ledger = Ledger(past.cost_usd, past.model_usage, cleared_usd)
+        self.ledger = Ledger(past.cost_usd, past.model_usage, spent_usd)
         if self.options.enable_file_checkpointing:
             from agentstream.sessions.checkpoints import Checkpoints
 
@@ -102,12 +105,21 @@ class Session:
             with suppress(Exception):
                 self.options.stderr(text)
 
-    def set_state(self, state: str) -> None:
-        env = self.config.env
-        if env.get("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS"):
+    def set_state(self, *, busy: bool | None = None, questions: int = 0) -> None:
+        """Note whether work is under way, or how many more permission requests are open, and report any change."""
+        before, env = self._state, self.config.env
+        self._busy = self._busy if busy is None else busy
+        self._questions += questions
+        if (state := self._state) == before:
+            return
+        if is_on(env, "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS"):
             self.announce("session_state_changed", state=state)
-        elif env.get("CLAUDE_CODE_SDK_READS_SESSION_STATE"):
+        elif is_on(env, "CLAUDE_CODE_SDK_READS_SESSION_STATE"):
             self.announce("session_state_changed", state=state, sdk_host_only=True)
+
+    @property
+    def _state(self) -> str:
+        return "requires_action" if self._questions else "running" if self._busy else "idle"
 
     def forbids(self, mode: str | None) -> str | None:
         """Why the session cannot be in that mode, if it cannot."""
@@ -121,9 +133,12 @@ class Session:
         self.permissions.mode = mode
         self.announce("status", status=None, permissionMode=mode)
 
-    def budget_spent(self) -> bool:
+    def budget_spent(self) -> str | None:
+        """Words to that effect, once `max_budget_usd` is reached."""
         limit = self.options.max_budget_usd
-        return limit is not None and self.ledger.cleared_usd + self.ledger.cost_usd >= limit
+        if limit is not None and self.ledger.spent_usd >= limit:
+            return f"Reached the budget of ${limit:g}."
+        return None
 
     def require_price(self, model: str) -> None:
         """A budget means nothing for a model whose requests count as free."""

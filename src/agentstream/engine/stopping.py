@@ -42,7 +42,7 @@ async def after_tools(agent: Agent, reply: Reply, answers: list[Answer]) -> Endi
                 agent.answer_with(answer.tool.answer(answer.input))
                 return await _finish(agent)
             limit = agent.session.config.env.get("MAX_STRUCTURED_OUTPUT_RETRIES", "")
-            if not turn.again("invalid_output", (int(limit) if limit.isdigit() else MAX_INVALID_OUTPUTS) - 1):
+            if not turn.again("invalid_output", (int(limit) if limit.isdecimal() else MAX_INVALID_OUTPUTS) - 1):
                 return _no_structured_output(f"The last attempt: {answer.output.content}")
     return None
 
@@ -117,10 +117,15 @@ async def _finish(agent: Agent) -> Ending | None:
     )
     if outcome.stop is not None:
         return Ending("stop_hook_prevented")
-    if (outcome.block is None and not outcome.added_context) or not turn.again("stop_hook", MAX_STOP_HOOK_BLOCKS):
+    if outcome.block is None and not outcome.added_context:
         return COMPLETED
     if outcome.block is not None:
         agent.nudge(f"A {event} hook says that you are not done:\n{outcome.block}")
+    if not turn.again("stop_hook", MAX_STOP_HOOK_BLOCKS):
+        agent.session.warn(
+            f"A {event} hook sent the model back {MAX_STOP_HOOK_BLOCKS + 1} times in a row. It stops here."
+        )
+        return COMPLETED if outcome.block is None else Ending("completed", "")
     turn.stop_hook_active = True
     turn.steps += turn.stop_reason != "tool_use"
     return None

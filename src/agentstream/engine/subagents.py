@@ -14,6 +14,7 @@ from agentstream.engine.tasks import AGENT_TASK, Job
 from agentstream.engine.turn import Ending
 from agentstream.mcp.servers import Servers
 from agentstream.model.catalog import resolve_model
+from agentstream.model.variables import is_on
 from agentstream.tools.base import Tool, ToolError
 from agentstream.tools.output import bounded
 from agentstream.tools.registry import NEED_A_PERSON, canonical
@@ -37,7 +38,7 @@ async def delegate(parent: Agent, tool_use_id: str, request: Json) -> tuple[str,
         raise ToolError(f"{MAX_RUNNING} subagents are running. Wait for one to finish.")
 
     # A subagent ends with its report, so it could not hear back from a background one of its own.
-    may_detach = parent.role is None and not session.config.env.get("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS")
+    may_detach = parent.role is None and not is_on(session.config.env, "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS")
     background = may_detach and bool(definition.background or request["run_in_background"])
     job = Job(parent, AGENT_TASK, tool_use_id, request["description"], background)
     agent = _create(parent, job, definition, request)
@@ -109,7 +110,6 @@ async def _work(agent: Agent, parent: Agent, definition: AgentDefinition, prompt
         await transcript.commit(final=True)
         return _report(agent, ending)
     finally:
-        session.tasks.stop_all(agent)
         servers.close()
 
 
@@ -152,7 +152,8 @@ async def _begin(agent: Agent, definition: AgentDefinition, prompt: str) -> None
             session.warn(f"The agent {agent.role.type} names the skill {name}, which was not found.")
     if definition.memory:
         folder, text = agent_memory(session.config, agent.role.type, definition.memory)
-        session.permissions.writable += (folder,)
+        if folder not in session.permissions.writable:
+            session.permissions.writable += (folder,)
         conversation.tell(f"Keep what is worth remembering for later tasks in {folder}/MEMORY.md. So far:\n{text}")
     content, uuid = [text_block(prompt)], new_id()
     conversation.add_user(content, uuid)
@@ -166,4 +167,6 @@ def _report(agent: Agent, ending: Ending) -> tuple[str, str]:
         text = f"{text}\n\nThe subagent did not finish. {ending.text}".strip()
     elif ending.is_error:
         return "failed", f"The subagent failed. {ending.text}"
+    elif not text.strip() and not agent.turn.tool_uses:
+        return "failed", "The subagent gave an empty answer."
     return "completed", bounded(text, agent.workspace, MAX_REPORT_LENGTH) or "The subagent ended without a report."

@@ -5,6 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+import anyio
+
 from agentstream.runtime.tasks import Signal, Task
 from agentstream.wire.json import Json, clean
 
@@ -30,6 +32,8 @@ class Job:
         self.status = "running"
         self.summary = ""
         self.task: Task[None]
+        # asyncio's own cancellation is lost if it coincides with that of an inner scope. An outer scope's is not.
+        self._scope = anyio.CancelScope()
 
     def start(self, body: Callable[[], Awaitable[tuple[str, str]]], **details: object) -> None:
         self.owner.session.tasks.running[self.id] = self
@@ -48,20 +52,26 @@ class Job:
 
     def stop(self, *, notify: bool) -> None:
         """`notify` tells the model, which need not hear of a task that it stopped itself."""
-        self.task.cancel()
-        self._end("stopped", f"{self.description} was stopped.", notify)
+        if self.status == "running":
+            self._scope.cancel()
+            self.owner.session.tasks.stopping.add(self.task)
+            self._end("stopped", f"{self.description} was stopped.", notify)
 
     async def _run(self, body: Callable[[], Awaitable[tuple[str, str]]]) -> None:
         try:
-            status, summary = await body()
+            with self._scope:
+                if self.status == "running":
+                    self._end(*await body(), notify=True)
         except Exception as error:
-            status, summary = "failed", clean(f"{self.description} failed with {type(error).__name__}: {error}")
-        self._end(status, summary, notify=True)
+            self._end("failed", clean(f"{self.description} failed with {type(error).__name__}: {error}"), notify=True)
+        finally:
+            self.owner.session.tasks.stopping.discard(self.task)
 
     def _end(self, status: str, summary: str, notify: bool) -> None:
         session = self.owner.session
         if session.tasks.running.pop(self.id, None) is None:
             return
+        session.tasks.stop_all(lambda job: job.owner.id == self.id)
         self.status, self.summary, usage = status, summary, self.usage and self.usage()
         self.usage = None
         patch = {"status": "killed" if status == "stopped" else status, "end_time": int(time.time() * 1000)}
@@ -80,10 +90,12 @@ class Job:
 
 
 class Tasks:
-    __slots__ = ("changed", "running")
+    __slots__ = ("changed", "running", "stopping")
 
     def __init__(self) -> None:
         self.running: dict[str, Job] = {}
+        self.stopping: set[Task[None]] = set()
+        """The tasks that have been stopped and are still unwinding."""
         self.changed = Signal()
         """Notified when a task ends, and whenever else the main agent may have something to do."""
 
@@ -103,9 +115,11 @@ class Tasks:
             if job.background
         ]
 
-    def stop_all(self, owner: "Agent | None" = None) -> list[Task[None]]:
-        """Stop the tasks of one agent, or of all. Returns what to wait for."""
-        jobs = [job for job in self.running.values() if owner is None or job.owner is owner]
-        for job in jobs:
+    def stop_all(self, chosen: Callable[[Job], bool] | None = None) -> None:
+        for job in list(filter(chosen, self.running.values())):
             job.stop(notify=False)
-        return [job.task for job in jobs]
+
+    async def wait_stopped(self) -> None:
+        """A stopped subagent has yet to charge its last request."""
+        while self.stopping:
+            await self.stopping.pop().wait()

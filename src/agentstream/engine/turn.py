@@ -55,7 +55,8 @@ class Turn:
     unannounced: set[str] = field(default_factory=set)
     """The frame types whose next frame is to carry `prompt_uuids`."""
     takes_prompts: bool = True
-    fallback_model: str | None = None
+    model: str | None = None
+    """The model for this turn alone: a fallback, or the one that a command names."""
     granted: tuple[str, ...] = ()
     """Allow rules from the commands and skills that this turn has used."""
 

@@ -5,6 +5,7 @@ request extending the last. Whatever is added, these rules hold:
 
 - No message is empty, no text block is blank, and no error result is without content.
 - Each `tool_use` is answered exactly once, at the start of the next message.
+- A server tool's call that has no result is followed by nothing but tool results.
 """
 
 from agentstream.wire.json import Json, decode, encode, text_block, text_of
@@ -34,7 +35,7 @@ def _without_blanks(result: Json) -> Json:
 class History:
     """Encoded messages, followed by a user message that is still being gathered."""
 
-    __slots__ = ("_others", "_results", "markable", "messages", "replies", "unanswered")
+    __slots__ = ("_if_cut_short", "_others", "_results", "markable", "messages", "replies", "unanswered")
 
     def __init__(self) -> None:
         self.messages: list[bytes] = []
@@ -47,6 +48,8 @@ class History:
         """The `tool_use` blocks of the last reply that have no result yet, by id."""
         self._results: list[bytes] = []
         self._others: list[bytes] = []
+        self._if_cut_short: bytes | None = None
+        """The last reply without its open server calls, if it has any."""
 
     def add_user(self, blocks: list[Json]) -> None:
         for block in blocks:
@@ -69,11 +72,14 @@ class History:
             self.replies.append(len(self.messages))
             self.messages.append(encode({"role": "assistant", "content": kept}))
             self.unanswered = {block["id"]: block for block in kept if block["type"] == "tool_use"}
+            self._if_cut_short = _without_open_calls(kept)
 
     def seal(self) -> list[bytes]:
         """Close the user message that is being gathered, and return all messages, ready to be sent."""
         if self.unanswered:
             self.add_user([tool_result(call, LOST_RESULT, True) for call in self.unanswered])
+        if self._others and self._if_cut_short:
+            self.messages[self.replies[-1]], self._if_cut_short = self._if_cut_short, None
         if blocks := self._results + self._others:
             self.markable = [*self.markable[-1:], len(self.messages)]
             self.messages.append(b'{"role":"user","content":[%b]}' % b",".join(blocks))
@@ -98,6 +104,16 @@ class History:
         copy._results += self._results
         copy._others += self._others
         return copy
+
+
+def _without_open_calls(blocks: list[Json]) -> bytes | None:
+    calls = {block.get("id") for block in blocks if block["type"] in ("server_tool_use", "mcp_tool_use")}
+    if not calls or not (calls := calls - {block.get("tool_use_id", "") for block in blocks}):
+        return None
+    content = [
+        text_block("(A tool call was cut short.)") if block.get("id", "") in calls else block for block in blocks
+    ]
+    return encode({"role": "assistant", "content": content})
 
 
 def _unmarked(block: Json) -> Json:

@@ -84,6 +84,11 @@ class Outbox:
             self._wanted.notify()
         return self.frames.popleft()
 
+    async def filled(self) -> None:
+        """Wait for the next frame or the end, and take nothing."""
+        if not self.frames and not self._closed:
+            await self._filled.wait()
+
     async def demand(self) -> None:
         """Wait until the reader wants more."""
         if len(self.frames) >= self._slack and (self.frames or not self._readers):

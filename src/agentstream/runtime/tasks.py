@@ -39,8 +39,8 @@ def call_in_loop(loop: Any, function: Callable[[], object]) -> None:
         (loop.call_soon_threadsafe if isinstance(loop, asyncio.AbstractEventLoop) else loop.run_sync_soon)(function)
 
 
-class Cancelled(Exception):
-    """The task that was waited for was cancelled."""
+class Unfinished(Exception):
+    """The task that was waited for was cancelled, or raised something that is no `Exception`."""
 
 
 class Task(Generic[T]):
@@ -50,7 +50,7 @@ class Task(Generic[T]):
 
     def __init__(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> None:
         self._done = anyio.Event()
-        self._error: BaseException | None = Cancelled()
+        self._error: BaseException | None = Unfinished("it was cancelled")
         self._cancel: Callable[[], object] | None
         loop = running_loop()
         if isinstance(loop, asyncio.AbstractEventLoop):
@@ -72,6 +72,12 @@ class Task(Generic[T]):
             self._error = None
         except Exception as error:
             self._error = error
+        except BaseException as error:
+            # Left to escape, something like pytest's `Failed` would bring down all of trio.
+            exits = (anyio.get_cancelled_exc_class(), KeyboardInterrupt, SystemExit, GeneratorExit)
+            if error.subgroup(exits) if isinstance(error, BaseExceptionGroup) else isinstance(error, exits):
+                raise
+            self._error = Unfinished(repr(error))
 
     async def _run_in(self, scope: Any, function: Callable[..., Awaitable[T]], arguments: tuple[Any, ...]) -> None:
         try:
@@ -119,12 +125,16 @@ async def gather(calls: Sequence[Callable[[], Coroutine[Any, Any, T]]]) -> list[
     async def run(index: int) -> None:
         results[index] = await calls[index]()
 
+    runs = [run(index) for index in range(len(calls))]
     try:
         async with anyio.create_task_group() as group:
-            for index in range(len(calls)):
-                group.start_soon(run, index)
+            for each in runs:
+                group.start_soon(lambda coroutine: coroutine, each)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    finally:
+        for each in runs:
+            each.close()  # If `asyncio.run` ends before it has begun, it would warn that it was never awaited.
     return [results[index] for index in range(len(calls))]
 
 

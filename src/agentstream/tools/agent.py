@@ -5,15 +5,17 @@ from typing import Annotated
 import msgspec
 
 from agentstream.tools.base import BuiltinTool, Input, Output, described
-from agentstream.tools.workspace import Call
+from agentstream.tools.workspace import Call, Workspace
 from agentstream.types import EffortLevel
-from agentstream.wire.json import text_block
+from agentstream.wire.json import Json, text_block
+
+BUILT_IN_TYPES = GENERAL, EXPLORE, PLAN = "general-purpose", "Explore", "Plan"
 
 
 class AgentInput(Input):
     description: Annotated[str, described("A title of a few words")]
     prompt: Annotated[str, described("The whole task, and what to report", min_length=1)]
-    subagent_type: Annotated[str, described("One of the listed agent types")] = "general-purpose"
+    subagent_type: Annotated[str, described("One of the listed agent types")] = GENERAL
     model: Annotated[str | None, described("opus, sonnet or haiku; leave out for the usual one")] = None
     effort: EffortLevel | None = None
     run_in_background: Annotated[bool, described("Set false to wait here for the report")] = True
@@ -30,9 +32,20 @@ class AgentTool(BuiltinTool[AgentInput]):
     arguments = AgentInput
     parallel = True
 
+    def normalise(self, raw: Json, workspace: Workspace) -> Json:
+        """Models miswrite the case and the separators of a type's name. Rules and hooks see the real one."""
+        given, names = raw.get("subagent_type"), (*workspace.config.agents, *BUILT_IN_TYPES)
+        if not isinstance(given, str) or given in names:
+            return raw
+        return raw | {"subagent_type": next((name for name in names if _loosely(name) == _loosely(given)), given)}
+
     async def run(self, arguments: AgentInput, call: Call) -> Output:
         text, detail = await call.services.delegate(call, msgspec.structs.asdict(arguments))
         return Output([text_block(text)], detail)
+
+
+def _loosely(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
 
 
 AGENT = AgentTool()
