@@ -238,7 +238,7 @@ async def test_format_1_opens_with_a_compaction_and_a_rival_branch(model):
 
 
 async def test_format_1_opens_with_tasks_a_deferred_call_and_a_retraction(model):
-    await ask(model, "next", tool_use("TaskList"), resume=sample_session(), tools=["TaskList"])
+    result = await ask(model, "next", tool_use("TaskList"), resume=sample_session(), tools=["TaskList"])
     calls = ["tool_use", "tool_result"] * 2
     assert outline(model.requests[0].messages)[5:] == [
         "Rival prompt",
@@ -248,6 +248,7 @@ async def test_format_1_opens_with_tasks_a_deferred_call_and_a_retraction(model)
         "Planned.",
         "next",
     ]
+    assert result.model_usage["claude-sonnet-4-6[1m]"]["inputTokens"] == 200
     assert "Sort the notes" in str(model.requests[1].tool_results)
 
 
