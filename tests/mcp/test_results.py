@@ -130,13 +130,11 @@ async def test_random_results_and_stray_lines_never_end_the_run(run, unruly, tmp
 
 
 async def test_the_program_gets_what_the_model_does_not(run, returned):
-    link = {"name": "Doc", "uri": "x:y"}
     cases = [
         ({"content": []}, []),
         ({"structuredContent": {"n": 1}}, {"content": '{"n":1}', "structuredContent": {"n": 1}}),
         ({"content": [words("a")], "_meta": {"m": 1}}, {"content": [words("a")], "_meta": {"m": 1}}),
         ({"content": [words("a")], "_meta": {"m": "x" * 200_000}}, [words("a")]),
-        ({"content": [{"type": "resource_link", **link}]}, {"content": [words("Doc\nx:y")], "resourceLinks": [link]}),
     ]
 
     await returned(*(result for result, _ in cases))

@@ -12,7 +12,6 @@ from agentstream.wire.json import Json, encode, text_block
 
 _MOST_IMAGES = 20
 _MOST_BLOCKS = 1000
-_LINK_FIELDS = ("name", "uri", "description")
 _NOTHING = "(The tool returned no content.)"
 
 Part = str | bytes
@@ -45,10 +44,6 @@ def _extras(result: Json, limit: int) -> Json:
     extras = {key: result[key] for key in ("structuredContent", "_meta") if result.get(key) is not None}
     if "_meta" in extras and len(encode(extras["_meta"])) > limit:
         del extras["_meta"]
-    content = result.get("content")
-    links = [block for block in content if _is("resource_link", block)] if isinstance(content, list) else []
-    if links:
-        extras["resourceLinks"] = [{key: link[key] for key in _LINK_FIELDS if key in link} for link in links]
     return extras
 
 
@@ -83,7 +78,7 @@ def _parts(result: Json) -> list[Part]:
     structured = result.get("structuredContent")
     if structured is not None and not (result.get("isError") and blocks):
         # The text is by convention a copy of it.
-        blocks = [encode(structured).decode(), *(block for block in blocks if not _is("text", block))]
+        blocks = [encode(structured).decode(), *(block for block in blocks if not _is_text(block))]
     parts: list[Part] = []
     images = 0
     for part in map(_part, blocks):
@@ -95,8 +90,8 @@ def _parts(result: Json) -> list[Part]:
     return parts
 
 
-def _is(kind: str, block: Any) -> bool:
-    return isinstance(block, dict) and block.get("type") == kind
+def _is_text(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "text"
 
 
 def _part(block: Any) -> Part:
@@ -112,7 +107,7 @@ def _part(block: Any) -> Part:
                 return part.decode(errors="replace") if isinstance(part, bytes) and kind.startswith("text/") else part
             return f"[The binary resource {resource.get('uri')} ({kind}) was left out.]"
         case {"type": "resource_link"}:
-            return "\n".join(str(block[key]) for key in _LINK_FIELDS if block.get(key))
+            return "\n".join(str(block[key]) for key in ("name", "uri", "description") if block.get(key))
         case {"type": "audio"}:
             return "[Audio was left out: the model cannot hear it.]"
     return f"[Content of a form that is not known was left out: {block!r:.200}]"

@@ -209,9 +209,8 @@ class Channel(Link):
             case "ping":
                 return answer(request, {})
             case "roots/list":
-                return answer(
-                    request, {"roots": [{"uri": f"file://{quote(os.fsencode(root))}"} for root in self.roots]}
-                )
+                roots = [{"uri": f"file://{quote(os.fsencode(root))}"} for root in self.roots]
+                return answer(request, {"roots": roots})
         return refusal(request, METHOD_NOT_FOUND, "This client offers no sampling or elicitation")
 
     def _awaits(self, key: str | int) -> bool:

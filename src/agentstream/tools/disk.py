@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from typing import BinaryIO, TypeVar
 
 from agentstream.runtime.files import replace_file
-from agentstream.runtime.offload import BIG, PIECE, checkpoint, offload
+from agentstream.runtime.offload import BIG, checkpoint, offload
 from agentstream.tools.base import ToolError
 from agentstream.tools.workspace import Call, Workspace
 
 T = TypeVar("T")
 
 LARGEST_CHANGE = 256 << 20
+HASHED = 1 << 20
+"""Up to this size a file's version is told by its content, since clocks are too coarse to trust."""
 _PROCESS_MEMORY = re.compile(r"/proc/(?:\d+(?:/task/\d+)?/(?:environ|mem)|kcore)$")
 
 # A file is read, changed and written under one lock, whichever agent, loop or thread is asking.
@@ -95,8 +97,8 @@ class File:
             return stream.read() or b""
 
     def state(self, data: bytes) -> Hashable:
-        """What tells this version from another, given its first piece or more. Clocks are too coarse to trust alone."""
-        if self.status is None or self.size <= PIECE:
+        """What tells this version from another, given at least its first `HASHED` bytes."""
+        if self.status is None or self.size <= HASHED:
             return hash(data)
         return self.size, self.status.st_mtime_ns
 

@@ -1,11 +1,12 @@
 """Grep: search the contents of files."""
 
 import heapq
+import io
 import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from agentstream.runtime.offload import offload
 from agentstream.tools.base import Input, Output, described
@@ -16,9 +17,8 @@ from agentstream.tools.search import LONGEST_LINE, Records, Search, run_search
 from agentstream.tools.workspace import Call, Workspace
 from agentstream.wire.json import Json
 
-T = TypeVar("T")
-
 _ENTRIES = 250
+_END_OF_TIME = 5 * 10**30
 _TYPE_NAMES: dict[str | None, str] = {"python": "py", "javascript": "js", "typescript": "ts"}
 """Names that models use, and that some versions of ripgrep lack."""
 _FORMAT_EFFORT = 16
@@ -96,40 +96,41 @@ class Grep(PresentingTool[GrepInput]):
 
 
 def _report(records: Records, search: Search, arguments: GrepInput, workspace: Workspace) -> Json:
-    may_read = workspace.permissions.read_filter()
-    files = {path: lines for path, lines in records.by_file().items() if may_read(path)}
+    files = records.by_file(workspace.permissions.read_filter())
     detail: Json = {"mode": search.mode, "filenames": [], "numFiles": 0}
     if not records.complete:
         detail["incomplete"] = True
     if search.mode == "files_with_matches":
-        newest = _in_order([(-modified(path), path) for path in files])
-        names = _page((short_name(path, workspace) for _, path in newest), arguments, detail)
+        # Text that sorts by age and then by path. So many tuples would set off a full garbage collection.
+        newest = _in_order([f"{_END_OF_TIME - modified(path)} {path}" for path in files])
+        names = _page((short_name(entry.partition(" ")[2], workspace) for entry in newest), arguments, detail)
         return detail | {"filenames": names, "numFiles": len(names), "totalFiles": len(files)}
     if search.mode == "count":
-        counts = (f"{short_name(path, workspace)}:{int(files[path][0])}" for path in _in_order(list(files)))
-        total = sum(int(lines[0]) for lines in files.values())
+        counts = (f"{short_name(path, workspace)}:{int(files[path])}" for path in _in_order(list(files)))
+        total = sum(map(int, files.values()))
         return detail | {
             "content": "\n".join(_page(counts, arguments, detail)),
             "numMatches": total,
             "numFiles": len(files),
         }
     page = _page(_content(files, search, arguments.numbers, workspace), arguments, detail)
-    return detail | {"content": "\n".join(page), "numLines": len(page), "totalLines": sum(map(len, files.values()))}
+    total = sum(lines.count(b"\n") for lines in files.values())
+    return detail | {"content": "\n".join(page), "numLines": len(page), "totalLines": total}
 
 
-def _in_order(items: list[T]) -> Iterator[T]:
+def _in_order(items: list[str]) -> Iterator[str]:
     """Sorted only as far as it is read: a whole sort of a large result would hold the GIL too long."""
-    heapq.heapify(items)  # type: ignore[type-var,unused-ignore]
+    heapq.heapify(items)
     while items:
-        yield heapq.heappop(items)  # type: ignore[type-var,unused-ignore]
+        yield heapq.heappop(items)
 
 
-def _content(files: dict[str, list[bytes]], search: Search, numbers: bool, workspace: Workspace) -> Iterator[str]:
+def _content(files: dict[str, bytearray], search: Search, numbers: bool, workspace: Workspace) -> Iterator[str]:
     previous = None
     for path in _in_order(list(files)):
         name = [] if search.file else [short_name(path, workspace)]
-        for line in files[path]:
-            digits, mark, text = re.split(rb"([:-])", line, maxsplit=1)
+        for line in io.BytesIO(files[path]):
+            digits, mark, text = re.split(rb"([:-])", line.rstrip(b"\r\n"), maxsplit=1)
             number = int(digits)
             if (search.before or search.after) and previous not in (None, (path, number - 1), (path, number)):
                 yield "--"

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from agentstream.runtime.offload import BIG, PIECE, offload
 from agentstream.tools import media
 from agentstream.tools.base import Input, Output, ToolError, described
-from agentstream.tools.disk import File
+from agentstream.tools.disk import HASHED, File
 from agentstream.tools.notebook import JSON_EFFORT, LARGEST_NOTEBOOK, parse_notebook, pictured, read_cells, show_cell
 from agentstream.tools.page import read_page, show_page
 from agentstream.tools.presenting import PresentingTool
@@ -112,9 +112,9 @@ def _budget(arguments: ReadInput) -> int:
 def _read_text(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
     with file.opened() as stream:
         # Asking for more than there is would cost a small file a large allocation.
-        start = stream.read(min(file.size or PIECE, PIECE)) or b""
+        start = stream.read(min(file.size or HASHED, HASHED)) or b""
         encoding = Encoding.of(start)
-        rest = iter(lambda: stream.read(PIECE if file.size > PIECE else 8192) or b"", b"")
+        rest = iter(lambda: stream.read(PIECE if file.size > HASHED else 8192) or b"", b"")
         chunks = encoding.stream(itertools.chain([start[len(encoding.mark) :]], rest))
         page = read_page(chunks, arguments.offset or 1, arguments.limit or None, _budget(arguments))
     return {"type": "text", "file": {"filePath": file.path, **page}}, file.state(start)

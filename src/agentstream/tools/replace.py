@@ -46,6 +46,7 @@ class _Folded:
     def _pieces(self) -> Iterator[bytes]:
         start = 0
         while start < len(self._original):
+            checkpoint()
             end = self._edge(start + PIECE)
             yield _fold(self._original[start:end], self._folds)
             start = end
@@ -63,6 +64,7 @@ class _Folded:
         if not self._folds:
             return target
         while self._reached < target:
+            checkpoint()
             end = self._edge(self._position + min(target - self._reached, PIECE))
             self._reached += len(_fold(self._original[self._position : end], self._folds))
             self._position = end
@@ -112,7 +114,6 @@ class Replacement:
         adapts = self._adapts and b"\n" in new and find(text, b"\r\n") >= 0
         result, copied = io.BytesIO(), 0
         while at >= 0:
-            checkpoint()
             start, end = folded.unfold(at + head), folded.unfold(at + len(old) - tail)
             result.writelines(pieces(text, copied, start))
             result.write(self._with_local_endings(new, start, end) if adapts else new)

@@ -7,11 +7,14 @@ import io
 import os
 import re
 import sys
+from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import anyio
 
 from agentstream.runtime.children import Head, find_program
+from agentstream.runtime.offload import checkpoint
 from agentstream.tools.base import ToolError
 from agentstream.tools.disk import shows_memory
 from agentstream.tools.found import SECONDS, TOO_SLOW
@@ -42,16 +45,23 @@ class Records(NamedTuple):
     folder: str
     complete: bool
 
-    def by_file(self) -> dict[str, list[bytes]]:
+    def by_file(self, may_read: Callable[[str], bool]) -> dict[str, bytearray]:
         """What follows each file's name, by absolute path. Remarks, such as those on binary files, are dropped."""
-        files: dict[bytes, list[bytes]] = {}
+        # Not lists of lines: so many would set off a full garbage collection, which stops every thread.
+        files: defaultdict[bytes, bytearray] = defaultdict(bytearray)
         for line in io.BytesIO(self.data):
+            checkpoint()
             name, separator, rest = line.partition(b"\0")
             if separator and name.startswith(b"./") and rest.endswith(b"\n"):
-                files.setdefault(name, []).append(rest.rstrip(b"\r\n"))
+                files[name] += rest
         named, real = self.folder.rstrip("/"), os.path.realpath(self.folder).rstrip("/")
-        below = ((os.fsdecode(name[1:]), lines) for name, lines in files.items())
-        return {named + path: lines for path, lines in below if not shows_memory(real + path)}
+        shown = {}
+        for name, lines in files.items():
+            checkpoint()
+            below = os.fsdecode(name[1:])
+            if not shows_memory(real + below) and may_read(named + below):
+                shown[named + below] = lines
+        return shown
 
 
 async def run_search(search: Search, folder: str, workspace: Workspace) -> Records:

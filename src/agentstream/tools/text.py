@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from agentstream.runtime.offload import PIECE, pieces
+from agentstream.runtime.offload import PIECE, checkpoint, pieces
 from agentstream.tools.base import ToolError
 
 
@@ -61,8 +61,9 @@ def shown(text: bytes) -> str:
 
 def find(text: bytes, needle: bytes, start: int = 0) -> int:
     """`bytes.find`, letting other threads run on the way."""
-    step = max(len(needle), 1 << 18)
+    step = max(len(needle), PIECE)
     for at in range(start, len(text), step):
+        checkpoint()
         if (found := text.find(needle, at, at + step + len(needle) - 1)) >= 0:
             return found
     return -1
@@ -78,6 +79,7 @@ def common_ends(one: bytes, other: bytes) -> tuple[int, int]:
 
         length, step = 0, min(limit, PIECE)
         while step:
+            checkpoint()
             if length + step <= limit and part(one) == part(other):
                 length += step
             else:
