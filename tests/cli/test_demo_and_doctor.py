@@ -5,7 +5,8 @@ def test_the_demo_fixes_the_bug_and_leaves_nothing(cli, model, home, tmp_path):
     (tmp_path / "temporary").mkdir()
     status, output, errors = cli("demo", env={"ANTHROPIC_API_KEY": "", "TMPDIR": str(tmp_path / "temporary")})
     assert (status, errors, model.requests) == (0, "", [])
-    assert "SCRIPT" in output and "Both tests pass now" in output
+    assert "SCRIPT" in output and "Both tests pass" in output
+    assert output.index("> A test is failing") < output.index("1990 != 1800") < output.index("    OK\n")
     assert [*home.iterdir(), *(tmp_path / "temporary").iterdir()] == []
 
 

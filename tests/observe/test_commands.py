@@ -12,9 +12,9 @@ import pytest
 from observe.samples import SESSION, calls, foreign_stream, frame, lines, result, returns, says, system, write
 from support import collect
 
-from agentstream import Printer, parse_message, run
+from agentstream import Printer, parse_message, query, run, to_json
 from agentstream.cli.main import main
-from agentstream.testing import http_error, reply, text, tool_use
+from agentstream.testing import http_error, reply, text, thinking, tool_use
 
 SHOWN = f"""\
 claude-sonnet-4-6 · /app · session {SESSION}
@@ -119,8 +119,37 @@ async def test_streamed_text_and_errors_are_shown_once(model):
 
 def test_long_output_is_cut_unless_all_is_asked_for():
     frames = [calls("m", "t", "Bash", {"command": "seq 50"}), returns("t", "\n".join(map(str, range(1, 51))))]
-    assert "    3\n    … 47 more lines\n" in printed(frames)
-    assert "    50\n" in printed(frames, full=True)
+    assert "seq 50\n    … 46 more lines\n    47\n    48\n    49\n    50\n" in printed(frames)
+    assert "    1\n    2\n" in printed(frames, full=True)
+    frames[0] = calls("m", "t", "Grep", {"pattern": "."})
+    assert "    4\n    … 46 more lines\n" in printed(frames)
+
+
+async def test_what_the_reader_is_waiting_for_is_shown(model):
+    slow = tool_use("Bash", command="until [ -e go ]; do sleep 0.02; done", run_in_background=True)
+    model.script(reply(thinking("Hmm"), slow), text("Started."), text("It has ended."))
+    messages = []
+    async for message in query(
+        prompt="go", options=model.options(include_partial_messages=True, allowed_tools=["Bash"])
+    ):
+        messages.append(message)
+        if hasattr(message, "result"):
+            Path("go").touch()
+    shown = printed(messages)
+    assert shown.index("~ thinking\n") < shown.index("1 background task still running") < shown.index("It has ended.")
+    assert shown.count("still running") == shown.count("~") == 1
+
+
+def test_a_result_alone_is_not_taken_for_a_run_without_requests(command, tmp_path):
+    shown = command("view", write(tmp_path / "result.json", foreign_stream()[-1:]), "--summary").out
+    assert "$0.2500" in shown and "results alone" in shown and "Tokens" not in shown
+
+
+def test_json_holds_nothing_that_splits_a_line_or_controls_a_terminal(command, tmp_path):
+    words = "a\x9b\u2028b"
+    shown = command("view", write(tmp_path / "log", [says("m", words)]), "--json").out
+    assert shown.isascii() and json.loads(shown)["answer"] == words
+    assert to_json(parse_message(says("m", words))).isascii()
 
 
 def test_nothing_from_a_model_or_a_tool_controls_the_terminal(monkeypatch):

@@ -42,16 +42,21 @@ class CartTest(unittest.TestCase):
 _PROMPT = "A test is failing. Find the bug, fix it, and run the tests again."
 _TESTS = "python -m unittest -q"
 
-_INTRODUCTION = f"""\
-The model in this demo is a SCRIPT: its words, calls and token counts were written in advance, and nothing is billed.
-The engine, the HTTP client, the permission checks and the tools are real, and work in a temporary project.
-
-> {_PROMPT}
+_INTRODUCTION = """\
+The model in this demo is a SCRIPT, written in advance: nothing is billed.
+The engine, the HTTP client, the permission checks and the tools are real,
+and work in a temporary project.
 """
 _NEXT_STEP = """
 That was a scripted model. For a real one, in a project of yours:
+
   export ANTHROPIC_API_KEY=...
-  agentstream -p "Explain this project\""""
+  agentstream -p "Explain this project"
+
+Or from Python:
+
+  from agentstream import run_sync
+  print(run_sync("Explain this project").answer)"""
 
 
 def main(argv: list[str]) -> int:
@@ -81,6 +86,7 @@ async def _demonstrate(root: Path, model: ScriptedModel) -> bool:
         setting_sources=[],
         include_partial_messages=True,
         persist_session=False,
+        extra_args={"replay-user-messages": None},  # So that the prompt is shown.
     )
     options.env |= {"CLAUDE_CONFIG_DIR": str(root / "config"), "PATH": f"{root}:/usr/local/bin:/usr/bin:/bin"}
     printer, answer = Printer(sys.stdout), None
@@ -93,7 +99,7 @@ async def _demonstrate(root: Path, model: ScriptedModel) -> bool:
     return answer == _FIXED
 
 
-_FIXED = "Fixed: total() took percent_off away as cents, not as a percentage. Both tests pass now."
+_FIXED = "Fixed: total() took percent_off as cents, not as a percentage. Both tests pass."
 
 
 def _write_script(model: ScriptedModel, pace: float) -> None:

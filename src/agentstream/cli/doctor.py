@@ -80,7 +80,7 @@ def _model(config: Config) -> Iterator[Row]:
     facts = describe(config)
     yield from ((label, value) for label, value in facts.items() if value)
     if not facts["credential"]:
-        yield _PROBLEM, "No credential was found. Set ANTHROPIC_API_KEY, or try `agentstream demo`, which needs none."
+        yield _PROBLEM, "No credential was found. Set ANTHROPIC_API_KEY.\n`agentstream demo` needs none."
 
 
 def _programs() -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The input formats: one prompt, or a stream of prompts and control lines. Each starts the engine and feeds it."""
 
+import codecs
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -20,8 +21,10 @@ from agentstream.wire.flags import BY_KEY
 from agentstream.wire.initialize import WITHOUT_EFFECT, with_initialize
 from agentstream.wire.json import Json, clean, decode
 from agentstream.wire.launch import command_line_options
+from agentstream.wire.prompts import prompt_frame
 
 _STDIN_PATIENCE = 3.0
+_STDIN_MB = 32
 _APPLIED = ("hooks_applied", "plugins_applied", "settings_applied", "mcp_servers_applied")
 
 
@@ -33,13 +36,22 @@ def read_prompt(values: Json) -> str:
         if argument.strip() and not input_ready(_STDIN_PATIENCE):
             complain(f"going on without stdin, which was silent for {_STDIN_PATIENCE:.0f} s. `< /dev/null` skips this.")
         else:
-            piped = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+            piped = _piped_text()
     prompt = "\n".join(part for part in (argument, piped) if part.strip())
     if not prompt and not values.keys() & {"resume", "continue_conversation"}:
-        greedy = [BY_KEY[key].names.split()[0] for key, value in values.items() if isinstance(value, list)]
-        hint = f" {greedy[-1]} takes every word after it, so put the prompt first." if greedy else " See --help."
+        greedy = [BY_KEY[key].name for key in values if key in BY_KEY and str(BY_KEY[key].value).endswith(("...", "]"))]
+        hint = f" {greedy[-1]} takes the words after it, so put the prompt first." if greedy else " See --help."
         raise ConfigurationError(f"No prompt was given, as an argument or on stdin.{hint}")
     return clean(prompt)
+
+
+def _piped_text() -> str:
+    data = sys.stdin.buffer.read(_STDIN_MB * 1_000_000 + 1)
+    if len(data) > _STDIN_MB * 1_000_000:
+        raise ConfigurationError(f"stdin has over {_STDIN_MB} MB, which no request can hold. Name a file instead.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ConfigurationError("stdin is in UTF-16, as Windows PowerShell writes it. Save it as UTF-8.")
+    return data.decode("utf-8-sig", "replace")
 
 
 class Input(ABC):
@@ -85,7 +97,7 @@ class PromptInput(Input):
     async def feed(self) -> None:
         backend = await self._start(self._values, {})
         if self._prompt:
-            await backend.send({"type": "user", "message": {"role": "user", "content": self._prompt}})
+            await backend.send(prompt_frame(self._prompt))
         elif not (await backend.control({"subtype": "initialize"})).get("resumes_deferred_tool"):
             raise ConfigurationError("No prompt was given, and the session has no deferred tool call to take up.")
         await backend.end_input()
@@ -94,7 +106,7 @@ class PromptInput(Input):
 class StreamInput(Input):
     async def feed(self) -> None:
         if self._values["prompt"]:
-            raise ConfigurationError("With --input-format stream-json, prompts come on stdin, not as an argument.")
+            complain("the prompt argument is not used: with --input-format stream-json, prompts come on stdin.")
         # Answers to the engine's requests must get through while it starts; everything else waits here, in order.
         waiting = Outbox()
         reading = Task(self._read, waiting)

@@ -1,12 +1,14 @@
 """The entry point: arguments, subcommands, and what is said when they are wrong."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
+from typing import NoReturn
 
 from agentstream.cli.stdio import complain, prepare_streams
 from agentstream.errors import ClaudeSDKError, ConfigurationError
@@ -23,6 +25,7 @@ COMMANDS = {
     "worker": "run durable agents for a Temporal task queue",
 }
 
+_USAGE = "agentstream -p PROMPT [flags]\n       agentstream COMMAND [--help]"
 _EXAMPLES = """\
 examples:
   agentstream -p "Why does test_login fail?"
@@ -30,18 +33,21 @@ examples:
   agentstream -p "Fix the failing test" --allowedTools Edit "Bash(pytest *)"
   agentstream -p "List the TODOs" --output-format stream-json | jq .
 
-The API key comes from ANTHROPIC_API_KEY. The exit status is 1 after an error result or a usage error."""
+The API key comes from ANTHROPIC_API_KEY. After an error, the exit status is 1."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     prepare_streams()
     try:
-        if arguments and arguments[0] in _commands():
+        if arguments and arguments[0] in COMMANDS:
             status: int = import_module(f"agentstream.cli.{arguments[0]}").main(arguments[1:])
+        elif arguments == ["help"] or (not arguments and sys.stdin.isatty()):
+            print(f"usage: {_USAGE}\n\n{_description()}\n\n{_EXAMPLES}\n`agentstream --help` lists the flags.")
+            status = 0 if arguments else 1
         else:
             _catch_misspelling(arguments)
-            status = _run(_parser().values(arguments))
+            _run(_parser().values(arguments))
         sys.stdout.flush()
     except ClaudeSDKError as error:
         complain(str(error))
@@ -63,31 +69,36 @@ def _catch_misspelling(arguments: list[str]) -> None:
     if arguments and arguments[0].isalpha() and not {"-p", "--print"} & set(arguments):
         from difflib import get_close_matches
 
-        for meant in get_close_matches(arguments[0], [*_commands(), "--help", "--version"], n=1, cutoff=0.75):
+        for meant in get_close_matches(arguments[0], [*COMMANDS, "--help", "--version"], n=1, cutoff=0.75):
             raise ConfigurationError(f"Did you mean `agentstream {meant}`? To send this as a prompt, add -p.")
 
 
-def _run(values: Json) -> int:
-    # Searching the imported modules for garbage, as they load and again at exit, would be a fifth of a short run.
+def _run(values: Json) -> NoReturn:
+    # Searching the imported modules for garbage as they load would be a tenth of a short run.
     gc.set_threshold(100_000)
     from agentstream.cli.run import run
 
-    try:
-        return run(values)
-    finally:
-        gc.freeze()
+    _leave(run(values))
 
 
-def _commands() -> dict[str, str]:
-    return {name: summary for name, summary in COMMANDS.items() if find_spec(f"agentstream.cli.{name}")}
+def _leave(status: int) -> NoReturn:
+    """Do what Python does at exit, short of freeing every module, which would be another twentieth."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _description() -> str:
+    commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    return f"Run a coding agent in this directory.\n\ncommands:\n{commands}"
 
 
 def _parser() -> Parser:
-    commands = "\n".join(f"  {name:10}{summary}" for name, summary in _commands().items())
     parser = Parser(
         prog="agentstream",
-        usage="agentstream -p PROMPT [flags]\n       agentstream COMMAND [--help]",
-        description=f"Run a coding agent in this directory.\n\ncommands:\n{commands}",
+        usage=_USAGE,
+        description=_description(),
         epilog=_EXAMPLES,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=36),
     )

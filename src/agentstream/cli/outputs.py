@@ -61,7 +61,11 @@ class TerminalOutput(Output):
 
     async def finish(self, result: Json | None) -> None:
         self._printer.close()
-        if result is not None and "structured_output" in result:
+        if result is None:
+            return
+        if refused := ", ".join(sorted({denial["tool_name"] for denial in result["permission_denials"]})):
+            complain(f"calls of {refused} were refused. --allowedTools and --permission-mode say what may run.")
+        if "structured_output" in result:
             await write_output(encode_line(result["structured_output"]))
 
 

@@ -1,14 +1,16 @@
 """A run of the command line: its flags checked, its messages written, its signals obeyed."""
 
 import asyncio
-import os
 import signal
 import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import BinaryIO
 
 import anyio
 
 from agentstream.cli.inputs import Input, PromptInput, StreamInput, read_prompt
 from agentstream.cli.outputs import Output, StreamOutput, TerminalOutput, choose_output
+from agentstream.cli.stdio import open_private
 from agentstream.errors import ConfigurationError, ResultError, SessionError
 from agentstream.runtime.tasks import Task
 from agentstream.wire.control import encode_line
@@ -25,7 +27,14 @@ def run(values: Json) -> int:
     if isinstance(output, TerminalOutput):
         values["include_partial_messages"] = True
     source = StreamInput(values) if values.get("input") == "stream-json" else PromptInput(values, read_prompt(values))
-    return asyncio.run(Run(source, output, values).until_done())
+    with _debug_log(values) as log:
+        return asyncio.run(Run(source, output, log, resumes="resume" in values).until_done())
+
+
+def _debug_log(values: Json) -> AbstractContextManager[BinaryIO | None]:
+    if "debug_file" in values:
+        return open_private(values["debug_file"], "ab")
+    return nullcontext(sys.stderr.buffer if values.keys() & {"debug", "debug_to_stderr"} else None)
 
 
 def _check_formats(values: Json) -> None:
@@ -34,14 +43,14 @@ def _check_formats(values: Json) -> None:
         raise ConfigurationError("--input-format stream-json needs --output-format stream-json.")
     for key in ("include_partial_messages", "mirror"):
         if key in values and not streams_out:
-            raise ConfigurationError(f"{BY_KEY[key].names} needs --output-format stream-json.")
+            raise ConfigurationError(f"{BY_KEY[key].name} needs --output-format stream-json.")
     if values.get("prompt_tool") == "stdio" and not streams_in:
         raise ConfigurationError("--permission-prompt-tool stdio needs --input-format stream-json.")
 
 
 class Run:
-    def __init__(self, source: Input, output: Output, values: Json) -> None:
-        self._source, self._output, self._values = source, output, values
+    def __init__(self, source: Input, output: Output, log: BinaryIO | None, resumes: bool) -> None:
+        self._source, self._output, self._log, self._resumes = source, output, log, resumes
         self._result: Json | None = None
         self._in_turn = False
         self._signal: int | None = None
@@ -58,7 +67,7 @@ class Run:
                 await self._relay()
         except (ResultError, SessionError) as error:
             reason = "; ".join(error.errors) if isinstance(error, ResultError) else str(error)
-            if "resume" in self._values and self._result is None and isinstance(self._output, StreamOutput):
+            if self._resumes and self._result is None and isinstance(self._output, StreamOutput):
                 await self._output.show([_refusal(reason)])
             raise SessionError(reason) from None
         finally:
@@ -88,8 +97,9 @@ class Run:
                     self._result, self._in_turn = frame, False
                 elif frame.get("subtype") == "init":
                     self._in_turn = True
-                if "debug" in self._values and frame["type"] != "stream_event":
-                    os.write(sys.stderr.fileno(), encode_line(frame))
+                if self._log and frame["type"] != "stream_event":
+                    self._log.write(encode_line(frame))
+                    self._log.flush()
             await self._output.show(frames)
             if self._signal and not self._in_turn:
                 return

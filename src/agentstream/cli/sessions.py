@@ -65,5 +65,5 @@ def _table(sessions: list[Json], with_directory: bool) -> list[str]:
         place = f"[{os.path.basename(session['cwd'])}] " if with_directory and session["cwd"] else ""
         lines.append(row(session["session_id"], used, cost, one_line(place + session["summary"], room)))
     costs = [session["total_cost_usd"] for session in sessions if session["total_cost_usd"] is not None]
-    unknown = f"without {len(sessions) - len(costs):,} whose cost is not recorded" if len(costs) < len(sessions) else ""
+    unknown = f"({len(sessions) - len(costs):,} with no cost recorded)" if len(costs) < len(sessions) else ""
     return [*lines, row(count(len(sessions), "session"), "", dollars(sum(costs)), unknown).rstrip()]

@@ -7,6 +7,7 @@ import io
 import os
 import select
 import sys
+from typing import BinaryIO, Literal
 
 from agentstream.errors import ConfigurationError
 
@@ -49,6 +50,11 @@ def complain(text: str) -> None:
     from agentstream.observe.text import printable
 
     print(f"agentstream: {printable(text)}", file=sys.stderr)
+
+
+def open_private(path: str, mode: Literal["wb", "ab"]) -> BinaryIO:
+    """For what holds a conversation, and so is as private as a transcript."""
+    return open(path, mode, opener=lambda path, flags: os.open(path, flags, 0o600))
 
 
 def read_file(path: str) -> str:

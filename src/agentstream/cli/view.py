@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from agentstream.cli.stdio import complain
+from agentstream.cli.stdio import complain, open_private
 from agentstream.errors import ConfigurationError
 from agentstream.observe.logs import LogError, Source, feed
 from agentstream.observe.page import Page
@@ -78,6 +78,5 @@ def _write_page(source: str, target: str) -> None:
     if target == "-":
         sys.stdout.buffer.write(html)
     else:
-        # It holds what a transcript holds, so it is as private as one.
-        with open(target, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open_private(target, "wb") as file:
             file.write(html)

@@ -15,6 +15,7 @@ from agentstream.observe.fold import Fold, TextKind
 from agentstream.observe.logs import LogError, OnError, Source, feed
 from agentstream.observe.records import Agent, LedgerEntry, ToolCall, Totals
 from agentstream.observe.text import count, dollars, duration, one_line
+from agentstream.wire.control import encode_line
 from agentstream.wire.json import Json, clean, encode
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ class Summary(Generic[T]):
     def to_json(self) -> str:
         """The summary as one JSON object. A subagent is written once, in `subagents`; its call has its id."""
         written = {**vars(self), "main": _agent_json(self.main), "subagents": [*map(_agent_json, self.subagents)]}
-        return encode(clean(msgspec.to_builtins(written, enc_hook=lambda it: it.model_dump(mode="json")))).decode()
+        return encode_line(msgspec.to_builtins(written, enc_hook=lambda it: it.model_dump(mode="json")))[:-1].decode()
 
     def __repr__(self) -> str:
         counts = f"{count(self.totals.requests, 'request')}, {count(self.totals.tool_calls, 'tool call')}"
@@ -73,14 +74,17 @@ class Summary(Generic[T]):
         output = "unknown" if totals.output_tokens is None else f"{totals.output_tokens:,}"
         opening = f", of which {dollars(self.opening_usd)} before this run" if self.opening_usd else ""
         waited = f", {duration(totals.api_ms / 1000)} in all" if totals.api_ms else ""
+        figures = [
+            ("Requests", f"{totals.requests:,}{waited}"),
+            ("Tokens", f"{totals.context_tokens:,} in ({totals.cache_hit_rate:.0%} from the cache), {output} out"),
+            ("Tool calls", f"{totals.tool_calls:,}"),
+        ]
         rows = [
             ("Session", str(self.session_id or "unknown")),
             ("Outcome", self.main.status),
             ("Answer", self.answer or ""),
             ("Cost", dollars(self.total_cost_usd).removeprefix("cost ") + opening),
-            ("Requests", f"{totals.requests:,}{waited}"),
-            ("Tokens", f"{totals.context_tokens:,} in ({totals.cache_hit_rate:.0%} from the cache), {output} out"),
-            ("Tool calls", f"{totals.tool_calls:,}"),
+            *(figures if totals.requests or totals.tool_calls else ()),
             *_some(
                 "Subagent", [f"{a.name}: {a.description} ({a.status}, {dollars(a.cost_usd)})" for a in self.subagents]
             ),
@@ -231,7 +235,9 @@ class Summarizer(Fold):
             yield f"{count(self._problem_count - _PROBLEMS, 'more line')} could not be read."
         if self.main.status == "unfinished":
             yield "No result ends the messages: the run was stopped, or is still going."
-        if totals.cost_usd is None:
+        if total and not totals.requests and self.opening_usd is None:
+            yield "The log has results alone, and not the requests and tool calls that led to them."
+        elif totals.cost_usd is None:
             yield (
                 "The log lacks the cost and latency of its requests. The ledger is rebuilt from the replies that it"
                 " shows, which can leave out requests of subagents and for compaction."

@@ -14,7 +14,7 @@ from agentstream.wire.json import Json
 
 BOLD, DIM, RED, GREEN, YELLOW, MAGENTA, CYAN = "1", "2", "31", "32", "33", "35", "36"
 _DIFF_STYLES = {"+": GREEN, "-": RED}
-_OUTPUT_LINES, _DIFF_LINES = 3, 12
+_OUTPUT_LINES, _DIFF_LINES = 5, 12
 
 
 class Printer(Fold):
@@ -32,8 +32,13 @@ class Printer(Fold):
         self._error = ""
         self._last_shown: ToolCall | None = None
         self._total_is_due = False
+        self._running_tasks: set[str] = set()
 
     def show(self, message: t.Message) -> None:
+        if isinstance(message, t.TaskStartedMessage):
+            self._running_tasks.add(str(message.task_id))
+        elif isinstance(message, t.TaskNotificationMessage):
+            self._running_tasks.discard(str(message.task_id))
         self.add(message)
         self._file.flush()
 
@@ -60,6 +65,8 @@ class Printer(Fold):
             self.on_text(self.main, "text", result.result)  # `--output-format json` prints the result alone.
         ending, *figures = outcome_of(result)
         self._line(self.main, (RED if result.is_error else GREEN, ending), (DIM, " · ".join(["", *figures])))
+        if self._running_tasks:
+            self._line(self.main, (DIM, f"{count(len(self._running_tasks), 'background task')} still running"))
         self._total_is_due, self._error = False, ""
 
     def on_agent_end(self, agent: Agent) -> None:
@@ -79,18 +86,18 @@ class Printer(Fold):
         if self._last_shown is not call:
             self._line(agent, (DIM, self._fit(f"↳ {call.name} {relative(call.subject, self.cwd)}", self._width - 20)))
         lines = diff or (call.output or "").strip("\n").split("\n")
-        shown = lines if self._full else lines[: _DIFF_LINES if diff else _OUTPUT_LINES]
+        if not self._full:
+            # A command's verdict is in its last lines.
+            lines = _excerpt(lines, _DIFF_LINES if diff else _OUTPUT_LINES, from_end=call.name == "Bash")
         room = max(20, self._width - 5 - len(_margin(agent)))
-        for line in shown:
+        for line in lines:
             style = RED if failed else _DIFF_STYLES.get(line[:1], DIM) if diff else DIM
             text = printable(line).expandtabs(4)
             self._line(agent, (style, "    " + (text if self._full or len(text) <= room else text[:room] + "…")))
-        if len(lines) > len(shown):
-            self._line(agent, (DIM, f"    … {count(len(lines) - len(shown), 'more line')}"))
 
     def on_text(self, agent: Agent, kind: TextKind, text: str, message_id: str | None = None) -> None:
         self._total_is_due = True
-        if kind == "text" and message_id and message_id == self._streamed:
+        if message_id and message_id == self._streamed and (kind == "text" or (kind == "thinking" and not self._full)):
             return
         if kind == "error":
             self._error = text
@@ -105,10 +112,12 @@ class Printer(Fold):
     def on_event(self, agent: Agent, event: Json) -> None:
         if agent is not self.main:
             return
-        kind = event.get("type")
+        kind, piece = event.get("type"), event.get("content_block") or event.get("delta") or {}
         if kind == "message_start":
-            self._streamed = event["message"]["id"]
-        elif kind == "content_block_delta" and (text := printable(event["delta"].get("text", ""))):
+            self._streamed = event.get("message", {}).get("id")
+        elif piece.get("type") == "thinking":
+            self._line(agent, (DIM, "~ thinking"))  # It can last minutes, and most models send no text for it.
+        elif text := printable(piece.get("text") or ""):
             self._file.write(text)
             self._mid_line, self._last_shown = not text.endswith("\n"), None
         elif kind == "content_block_stop":
@@ -129,6 +138,14 @@ class Printer(Fold):
         styled = (f"\x1b[{style}m{text}\x1b[0m" if style and self._colour else text for style, text in safe)
         self._file.write("".join(styled) + "\n")
         self._last_shown = None
+
+
+def _excerpt(lines: list[str], most: int, from_end: bool) -> list[str]:
+    lines = list(filter(None, lines))
+    if len(lines) <= most:
+        return lines
+    gap = f"… {count(len(lines) - most + 1, 'more line')}"
+    return [gap, *lines[1 - most :]] if from_end else [*lines[: most - 1], gap]
 
 
 def _margin(agent: Agent) -> str:

@@ -16,8 +16,12 @@ class Flag(NamedTuple):
     """Its spellings; the first is the one that is sent."""
     help: str
     value: str | tuple[str, ...] | None = None
-    """What it takes: a name, which ends in "..." if there may be several, or the choices. A switch has none."""
+    """What it takes: choices, NAME, [NAME] if optional, NAME... for several, NAME* if it repeats. A switch has none."""
     convert: Callable[[str], Any] = str
+
+    @property
+    def name(self) -> str:
+        return self.names.split()[0]
 
 
 def json_object(text: str) -> Json:
@@ -45,7 +49,8 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("include_hook_events", "--include-hook-events", "also print the start and end of command hooks"),
         Flag("forward_subagent_text", "--forward-subagent-text", "also print what subagents say and think"),
         Flag("replay_user_messages", "--replay-user-messages", "also print each prompt, with its id"),
-        Flag("debug", "--debug -d --debug-to-stderr", "copy the messages to stderr"),
+        Flag("debug", "--debug -d", "copy the messages to stderr; a filter changes nothing", "[FILTER]"),
+        Flag("debug_file", "--debug-file", "copy them to the end of this file", "PATH"),
     ),
     "model": (
         Flag("model", "--model", "an id, or an alias such as sonnet", "NAME"),
@@ -87,7 +92,9 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("mcp_configs", "--mcp-config", "MCP servers", "PATH|JSON..."),
         Flag("strict_mcp_config", "--strict-mcp-config", "use no other MCP servers"),
         Flag("agent_list", "--agents", 'subagents: {"name": {"description": ..., "prompt": ...}}', "PATH|JSON"),
-        Flag("plugin_dirs", "--plugin-dir", "plugins to load", "PATH..."),
+        Flag("plugin_dirs", "--plugin-dir", "a plugin to load; may be repeated", "PATH*"),
+        Flag("bare", "--bare", "look for no hooks, memory, agents, commands, skills or servers"),
+        Flag("no_commands", "--disable-slash-commands", "load no commands or skills"),
     ),
     "sessions": (
         Flag("continue_conversation", "--continue -c", "take up this directory's newest session"),
@@ -96,11 +103,14 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("resume_session_at", "--resume-session-at", "keep its history only up to this message", "ID"),
         Flag("resume_drops_turn", "--resume-drops-turn", "refuse that cut if it drops more than this prompt", "ID"),
         Flag("session_id", "--session-id", "the id of a new session", "UUID"),
+        Flag("title", "--name -n", "give the session a title, which --resume takes too", "TEXT"),
         Flag("unsaved", "--no-session-persistence", "write no transcript"),
         Flag("mirror", "--session-mirror", "also print the transcript's entries"),
     ),
-    # What the SDKs say about their `initialize` request. It is always awaited, and always read whole.
     "": (
+        Flag("debug_to_stderr", "--debug-to-stderr", argparse.SUPPRESS),
+        # These ask for what always holds here: there is no browser, and `initialize` is awaited and read whole.
+        Flag("no_chrome", "--no-chrome", argparse.SUPPRESS),
         Flag("await_initialize", "--await-initialize", argparse.SUPPRESS),
         Flag("initialize_fields", "--initialize-fields", argparse.SUPPRESS, "LIST"),
     ),
@@ -112,6 +122,7 @@ BY_KEY = {flag.key: flag for group in FLAGS.values() for flag in group}
 # Claude Code looks for these two before it parses its flags, and only as two arguments.
 _SENT_APART = ("settings", "mcp_configs")
 _SENT_JOINED = ("betas", "tool_names", "allowed_tools", "disallowed_tools")
+_TAKING_TEXT = {name for flag in BY_KEY.values() if flag.value == "TEXT" for name in flag.names.split()}
 
 
 class Parser(argparse.ArgumentParser):
@@ -128,7 +139,13 @@ class Parser(argparse.ArgumentParser):
         raise ConfigurationError(message)
 
     def values(self, arguments: Sequence[str]) -> Json:
-        return vars(self.parse_args(arguments))
+        joined: list[str] = []
+        for word in arguments:
+            if joined and joined[-1] in _TAKING_TEXT:
+                joined[-1] += f"={word}"  # Apart, a text that begins with a dash would be taken for a flag.
+            else:
+                joined.append(word)
+        return vars(self.parse_args(joined))
 
 
 def _shape(flag: Flag) -> Json:
@@ -138,6 +155,10 @@ def _shape(flag: Flag) -> Json:
         return {"choices": flag.value}
     if flag.value.endswith("..."):
         return {"action": "extend", "nargs": "+", "metavar": flag.value.removesuffix("...")}
+    if flag.value.endswith("*"):
+        return {"action": "append", "metavar": flag.value.removesuffix("*")}
+    if flag.value.startswith("["):
+        return {"nargs": "?", "const": True, "metavar": flag.value.strip("[]")}
 
     def convert(text: str) -> Any:
         try:
@@ -154,7 +175,7 @@ def as_arguments(values: Json) -> list[str]:
     """The arguments that `Parser.values` turns back into these values, with the lists of names joined by commas."""
     arguments: list[str] = []
     for key, value in values.items():
-        name = BY_KEY[key].names.split()[0]
+        name = BY_KEY[key].name
         if value is True:
             arguments.append(name)
             continue

@@ -17,11 +17,12 @@ _INITIALIZE_KEYS = {
     "jsonSchema": "json_schema",
     "agents": "agent_list",
     "skills": "skills",
+    "title": "title",
     "forwardSubagentText": "forward_subagent_text",
     "askWhenAutoModeCannotCheck": "ask_when_auto_mode_cannot_check",
 }
 
-WITHOUT_EFFECT = ("title", "promptSuggestions", "agentProgressSummaries", "supportedDialogKinds", "sdkMcpServerConfigs")
+WITHOUT_EFFECT = ("promptSuggestions", "agentProgressSummaries", "supportedDialogKinds", "sdkMcpServerConfigs")
 """Fields that a run is safe without. The command line says that it leaves them out."""
 
 

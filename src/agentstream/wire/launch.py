@@ -15,7 +15,7 @@ CHECKPOINTING_VARIABLE = "CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING"
 CLIENT_APP_VARIABLE = "CLAUDE_AGENT_SDK_CLIENT_APP"
 
 _FIELDS = {field.name for field in dataclasses.fields(ClaudeAgentOptions)}
-_KEPT_IN_EXTRA_ARGS = ("replay_user_messages", "may_bypass")
+_KEPT_IN_EXTRA_ARGS = {"replay_user_messages", "may_bypass", "bare", "no_commands", "title"}
 _PROMPT_KEYS = {"system", "system_file", "append", "append_file", "snapshot", "exclude_dynamic"}
 
 
@@ -69,6 +69,8 @@ def _skill_rules(skills: list[str] | str) -> list[str]:
 
 def command_line_options(values: Json, environ: Mapping[str, str], read: ReadText) -> ClaudeAgentOptions:
     """What the command line runs with. Unlike the library, it has the built-in system prompt by default."""
+    if values.get("resume") == "":  # As from an unset shell variable. The option would take it for none.
+        raise ConfigurationError("--resume needs the id or title of a session, and was given an empty one.")
     defaults = ClaudeAgentOptions(
         system_prompt={"type": "preset", "preset": "claude_code"},
         enable_file_checkpointing=environ.get(CHECKPOINTING_VARIABLE, "").lower() in ("1", "true"),
@@ -78,13 +80,13 @@ def command_line_options(values: Json, environ: Mapping[str, str], read: ReadTex
 
 
 def fold_extra_args(options: ClaudeAgentOptions, read: ReadText) -> ClaudeAgentOptions:
-    """Options with the flags in `extra_args` applied. Only the two flags that no option stands for stay there."""
+    """Options with the flags in `extra_args` applied. Only the flags that no option stands for stay there."""
     try:
         values = Parser(add_help=False).values(extra_arguments(options.extra_args.items()))
     except ConfigurationError as error:
         raise ConfigurationError(f"extra_args: {error}. `agentstream --help` lists the flags.") from None
-    for key in values.keys() & {"output", "input", "mirror", "prompts"}:
-        raise ConfigurationError(f"extra_args: {BY_KEY[key].names} has a meaning only with cli_path.")
+    for key in values.keys() & {"output", "input", "mirror", "prompts", "debug_file"}:
+        raise ConfigurationError(f"extra_args: {BY_KEY[key].name} has a meaning only with cli_path.")
     return _apply(values, options, read)
 
 
@@ -97,7 +99,10 @@ def _apply(values: Json, base: ClaudeAgentOptions, read: ReadText) -> ClaudeAgen
         "add_dirs": [*base.add_dirs, *get("add_dirs", ())],
         "betas": [*base.betas, *_names(*get("betas", ()))],
         "plugins": [*base.plugins, *({"type": "local", "path": path} for path in get("plugin_dirs", ()))],
-        "extra_args": {BY_KEY[key].names[2:]: None for key in _KEPT_IN_EXTRA_ARGS if key in values},
+        "extra_args": {
+            BY_KEY[key].name[2:]: None if values[key] is True else values[key]
+            for key in values.keys() & _KEPT_IN_EXTRA_ARGS
+        },
     }
     if "bypass" in values:
         changes["permission_mode"] = "bypassPermissions"
@@ -186,7 +191,7 @@ def _thinking(values: Json, base: ClaudeAgentOptions) -> Json:
 def _system_prompt(values: Json, base: ClaudeAgentOptions, read: ReadText) -> Json:
     def text_of(key: str) -> str | None:
         if key in values and f"{key}_file" in values:
-            raise ConfigurationError(f"Give {BY_KEY[key].names} or {BY_KEY[key].names}-file, not both.")
+            raise ConfigurationError(f"Give {BY_KEY[key].name} or {BY_KEY[key].name}-file, not both.")
         return read(values[f"{key}_file"]) if f"{key}_file" in values else values.get(key)
 
     old: Any = base.system_prompt

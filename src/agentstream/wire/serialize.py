@@ -5,7 +5,8 @@ from typing import Any
 
 from agentstream import types as t
 from agentstream.errors import CLIJSONDecodeError
-from agentstream.wire.json import Json, clean, decode, encode
+from agentstream.wire.control import encode_line
+from agentstream.wire.json import Json, decode
 from agentstream.wire.parse import parse_message
 
 _TYPES: dict[type, str] = {
@@ -40,7 +41,7 @@ _KEYS = {
 
 def to_json(message: t.Message) -> str:
     """The message as one line of stream-json, without the newline."""
-    return encode(clean(serialize_message(message))).decode()
+    return encode_line(serialize_message(message))[:-1].decode()
 
 
 def from_json(line: str | bytes) -> t.Message | None:
