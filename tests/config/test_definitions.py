@@ -2,8 +2,11 @@
 
 import anyio
 import pytest
+from support import turn
 
+from agentstream import ClaudeSDKClient
 from agentstream.errors import ConfigurationError
+from agentstream.testing import text
 from agentstream.types import AgentDefinition
 
 AGENT = """---
@@ -215,3 +218,12 @@ async def test_a_large_configuration_lets_other_tasks_run_and_is_shared(disk):
     assert ticks
     assert len(first.skills) == 500
     assert first.skills["s7"] is second.skills["s7"]
+
+
+async def test_a_commands_model_lasts_for_its_turn(disk, model):
+    disk.markdown(".claude/commands/quick.md", "Be quick.", model="claude-haiku-4-5")
+    model.script(text("one"), text("two"))
+    async with ClaudeSDKClient(model.options(cwd=disk.cwd, model="claude-sonnet-4-6", setting_sources=None)) as client:
+        await turn(client, "/quick")
+        await turn(client, "again")
+    assert [request["model"] for request in model.requests] == ["claude-haiku-4-5", "claude-sonnet-4-6"]

@@ -3,9 +3,11 @@
 import os
 
 import pytest
+from support import collect
 
 from agentstream.config.memory import NestedMemory, agent_memory
 from agentstream.errors import ConfigurationError
+from agentstream.testing import text, tool_use
 
 
 def texts(memory):
@@ -157,3 +159,12 @@ async def test_an_agents_own_notes(disk):
     assert agent_memory(config, "../x", "user") == (f"{disk.home}/.claude/agent-memory/---x", "")
     with pytest.raises(ConfigurationError, match="link"):
         agent_memory(config, "aide", "local")
+
+
+async def test_a_subfolders_unusable_file_is_reported(disk, model):
+    disk.write("sub/CLAUDE.md", "x" * 2_000_000)
+    read = tool_use("Read", file_path=str(disk.write("sub/a.txt", "a")))
+    model.script(read, text("done"))
+    messages = await collect("go", model.options(cwd=disk.cwd, setting_sources=["project"]))
+    notices = [message.data["content"] for message in messages if getattr(message, "subtype", "") == "informational"]
+    assert notices == ["Skipped sub/CLAUDE.md: it is larger than 1 MiB."]

@@ -438,3 +438,8 @@ async def test_ask_when_auto_mode_cannot_check(run):
     assert not os.path.exists("ran")
     await run(step, permission_mode="auto", can_use_tool=allow, ask_when_auto_mode_cannot_check=True)
     assert os.path.exists("ran")
+
+
+async def test_an_id_may_be_a_uuid_object(disk):
+    given = uuid.uuid4()
+    assert (await disk.load(session_id=given)).options.session_id == str(given)

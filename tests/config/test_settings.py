@@ -133,7 +133,7 @@ async def test_a_relative_home_is_not_the_working_directory(disk, monkeypatch):
 async def test_a_malformed_file_is_named_with_its_line(disk, content, line, words):
     path = disk.write(".claude/settings.json", content)
     with pytest.raises(ConfigurationError, match=f"{re.escape(str(path))}, line {line}: .*{words}"):
-        await disk.load()
+        await disk.load(setting_sources=["project"] if words in ("hooks", "regular expression") else None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -324,3 +324,31 @@ async def test_an_update_never_overwrites_a_broken_file_or_follows_an_untrusted_
     with pytest.raises(ConfigurationError, match="link"):
         save_permission_update(config, update("addRules", "a"))
     assert (broken.read_text(), users.read_text()) == ("{,}", "{}")
+
+
+async def test_nulls_headings_and_unknown_events_do_not_stop_a_session(disk):
+    permissions = {"allow": None, "deny": ["# Secrets", "Read(.env)", "", "// Shell", "Bash(sudo *)"]}
+    disk.settings("project", permissions=permissions, env={"A": None}, effortLevel=None, hooks={"pre-commit": "lint"})
+    disk.settings("local", hooks=[])
+    config = await disk.load_trusted()
+    assert [rule.text for rule in config.rules] == ["Read(.env)", "Bash(sudo *)"]
+    assert "pre-commit" in config.notice and "A" not in config.env
+
+
+async def test_hooks_are_checked_only_if_they_would_run(disk):
+    disk.settings("project", hooks={"PreToolUse": [{"matcher": "*.py", "command": "lint"}]})
+    assert "(hooks)" in (await disk.load()).notice
+    with pytest.raises(ConfigurationError, match="PreToolUse"):
+        await disk.load_trusted()
+
+
+async def test_an_allow_rule_for_an_address_is_reported(disk):
+    config = await disk.load(allowed_tools=["WebFetch(https://example.com/*)", "Read"])
+    assert [rule.text for rule in config.rules] == ["Read"]
+    assert "domain:example.com" in config.notice
+
+
+async def test_settings_turn_thinking_off_unless_an_option_is_set(disk):
+    disk.settings("user", alwaysThinkingEnabled=False)
+    assert (await disk.load()).options.thinking == {"type": "disabled"}
+    assert (await disk.load(max_thinking_tokens=2000)).options.thinking is None

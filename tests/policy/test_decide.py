@@ -54,7 +54,7 @@ def test_only_the_missing_check_of_auto_mode_is_unchecked(project):
 @pytest.mark.parametrize(
     ("pattern", "covered", "not_covered"),
     [
-        ("src/**", "src/a/b", "lib/src/b"),
+        ("/src/**", "src/a/b", "lib/src/b"),
         ("./src/**", "src/b", "srcs/b"),
         ("/src/*.py", "src/b.py", "src/a/b.py"),
         ("*.md", "a/b/c.md", "../outside/c.md"),
@@ -72,6 +72,35 @@ def test_path_patterns(project, pattern, covered, not_covered):
     for behavior, hit, miss in (("allow", "ALLOW", "ASK"), ("deny", "DENY", "ASK")):
         rules = {behavior: [f"Edit({pattern})"]}
         assert [project.file("Write", path, **rules) for path in (covered, not_covered)] == [hit, miss]
+
+
+@pytest.mark.parametrize("pattern", ["src/**", "./src/**"])
+def test_a_lone_folder_is_restricted_at_any_depth_and_granted_at_the_top(project, pattern):
+    paths, rule = ("src/a/b", "lib/src/b", "lib/srcs/b"), [f"Edit({pattern})"]
+    assert [project.file("Write", path, allow=rule) for path in paths] == ["ALLOW", "ASK", "ASK"]
+    assert [project.file("Write", path, deny=rule) for path in paths] == ["DENY", "DENY", "ASK"]
+    project.write("node_modules/x/src/a")
+    assert project.bash("rm -r node_modules", deny=rule, allow=["Bash"]) == "ALLOW"
+
+
+@pytest.mark.parametrize(
+    ("path", "verdict"),
+    [
+        *((path, "ASK") for path in (".vscode/tasks.json", ".husky/pre-commit", "a/.npmrc", ".config/git/config")),
+        *((path, "ALLOW") for path in (".gitignore", ".github/x.yml", ".config/a", ".claude/worktrees/w/a")),
+        (".claude/worktrees/w/.claude/settings.json", "ASK"),
+    ],
+)
+def test_the_settings_of_tools_that_run_programs_are_protected(project, path, verdict):
+    assert project.file("Write", path, mode="acceptEdits") == verdict
+
+
+@pytest.mark.parametrize("pattern", ["a.example", "https://a.example/x/*", "url:*://a.example:*", "domain:a.example/x"])
+def test_an_address_restricts_its_host_and_grants_nothing(project, pattern):
+    rule, call = [f"WebFetch({pattern})"], {"url": "https://a.example/x/y"}
+    assert project.call("WebFetch", call, deny=rule) == "DENY"
+    assert project.call("WebFetch", {"url": "https://b.example"}, deny=rule) == "ASK"
+    assert project.call("WebFetch", call, allow=rule) == "ASK"
 
 
 def test_paths_from_the_root_and_from_home(project):
@@ -217,8 +246,6 @@ def test_the_grammar():
         "Bash (x)",
         "Bash(x) y",
         "(x)",
-        "WebFetch(example.com)",
-        "Read(!x)",
         "Read(*a" * 9 + ")",
     ):
         assert rule_problem(rule), rule

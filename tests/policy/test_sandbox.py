@@ -205,6 +205,23 @@ async def test_commits_work(project, run):
     assert result_text(result) == "More\nAdd files"
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+async def test_nothing_that_git_or_the_agent_would_run_can_be_planted(project, run):
+    project.commit("a.txt")
+    project.git("worktree", "add", "-q", "../linked")
+    project.write(".git/modules/libs/x/HEAD")
+    project.write(".git/modules/libs/x/config")
+    before = set(project.cwd.glob("*")) | set(project.cwd.glob(".git/*"))
+    names = "hooks/pre-commit config config.worktree commondir worktrees/linked/commondir modules/libs/x/config"
+    paths = [".mcp.json", *(f".git/{name}" for name in names.split())]
+    results = await run(
+        *(python(f"open({path!r}, 'a')") for path in paths), "git status --short -uall; git worktree list"
+    )
+    assert failed(results) == [True] * len(paths) + [False]
+    assert ".mcp.json" not in result_text(results[-1])
+    assert set(project.cwd.glob("*")) | set(project.cwd.glob(".git/*")) == before
+
+
 @on_both_loops
 async def test_a_cancelled_run_leaves_nothing_behind(project, model):
     model.script(tool_use("Bash", command="touch $TMPDIR/x; echo $TMPDIR > x; mv x started; sleep 60"))

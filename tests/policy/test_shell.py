@@ -1,6 +1,8 @@
 """Which commands run unasked, which an allow rule covers, and what deny rules see through."""
 
 # ruff: noqa: E501
+import sys
+
 import pytest
 
 from agentstream.policy.shell import is_read_only, last_program
@@ -21,6 +23,8 @@ def each(commands):
     cat <<-E¶	hi¶	E¶ls • cd sub && cat ../a.txt • cd sub; ls • LANG=C timeout 5 ls 2>&1 • ls # touch x • ls \¶ -l
     l\¶s • 'ls' • echo '$(touch x)' "\$HOME" • printf '%s\n' a • echo "é" ü • ls &&¶ls • ls > /dev/null sub • echo hi >&2
     diff -u a.txt sub/b.py • command -v git • jq .a a.txt • echo $'a\nb' • cut -d: -f1 a.txt | tr a-z A-Z
+    grep -rn two --include=*.py . • python3 --version • node -v • ps aux | grep x • test -f a.txt && echo y • type ls
+    df -h / • find . -newer a.txt • base64 a.txt • CI=1 stdbuf -oL command ls • echo "$(cat <<'E'¶a¶E¶)"
 """)
 def test_read_only_commands_run_unasked(project, command):
     assert project.bash(command) == "ALLOW"
@@ -33,8 +37,10 @@ def test_read_only_commands_run_unasked(project, command):
     sed -i s/a/b/ a.txt • sed -ni p a.txt • sed -n 'w f' a.txt • sed 's/a/b/w f' a.txt • sed s/a/b/e a.txt • sed -f x
     sed -n -e p -e '1e touch f' a.txt • sed 's/[/]/p/;p/w f' a.txt • sed -n 1* a.txt • sed 'r /etc/passwd' a.txt
     find . -delete • find . -exec touch f \; • find . -fprint f • find -L . • find . -name * • tail -f a.txt
-    rg --pre x a • rg -z a • rg -L a • grep -R a . • grep -f a.txt a.txt • tree -o f • date -s now • date 0101
+    rg --pre x a • rg -z a • rg -L a • grep -f a.txt a.txt • tree -o f • date -s now • date 0101
     printf -v PATH x • printf %n PATH • file -C • wc --files0-from=a.txt • jq -n env • jq -n '$ENV'
+    ps auxe • hostname x • python3 -V x.py • ./python3 -V • test -v 'a[$(touch f)]' • git config a.b c • git reflog expire
+    git config --get http.extraheader • git worktree add x • grep --include* a . • command -p touch f
     echo $HOME • echo "$(ls)" • echo `ls` • echo ${x:-y} • echo $((1)) • cat <(ls) • (ls) • { ls; } • ! ls • ls() { x; }
     for f in a; do ls; done • PATH=. ls • PATH=.; ls • export PATH=. • echo {PATH}>/dev/null • ./ls • /bin/ls • l? • LS
     ls¶\touch f • echo a\¶#b; touch f • echo \ #; touch f • cat <<E¶`touch f`¶E • cat <<E¶ $(touch f)¶E • echo "a
@@ -51,10 +57,37 @@ def test_anything_else_is_not_read_only(project, command):
     cat .{.,}/outside/notes.txt • cat .*/outside/notes.txt • cat sub/[[:alpha:]]ile-link • cat sub/[^x]ile-link
     cd .. && ls • cd sub && cat file-link • cd sub; cat file-link • cd missing; cat ../a.txt • cd; ls • cd - && ls
     true || cd sub && cat ../a.txt • cd sub && ls || cat ../a.txt • ls | cd sub && cat ../a.txt • diff sub .
+    grep -R a . • diff -r sub . • find . -newer ../outside/notes.txt • test -f ../outside/notes.txt
     grep -e two -- ../outside/notes.txt • cat < /dev/tcp/localhost/1 • cat /proc/self/cwd/a.txt
 """)
 def test_reading_outside_asks(project, command):
     assert project.bash(command) == "ASK"
+
+
+def test_links_are_followed_unasked_where_there_are_none(project):
+    project.write("plain/x")
+    project.write("other/.env")
+    assert project.bash("grep -R a plain; diff -r plain other") == "ALLOW"
+    assert project.bash("diff -rN plain other", deny=["Read(.env)"]) == "ASK"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other versions of sed and bash read these differently")
+@each(r"""
+    sed -i 's/a/b/g' a.txt • git add -A && git commit -m "$(cat <<'EOF'¶Fix it¶¶It's `x` (really) $5 "$(touch f)"¶EOF¶)"
+    python3 - <<'EOF' 2>&1 | tail -5¶print(1)¶EOF • cd sub && CI=true npm test 2>&1 | tail
+""")
+def test_everyday_commands_run_under_narrow_rules(project, command):
+    rules = {"allow": ["Bash(git *)", "Bash(python3 *)", "Bash(npm test:*)"], "deny": ["Read(.env)", "Bash(touch *)"]}
+    assert project.bash(command, mode="acceptEdits", **rules) == "ALLOW"
+
+
+@each(r"""
+    git commit -m "$(cat <<E¶$(touch f)¶E¶)" • git commit -m "$(cat <<'E'¶a¶E¶touch f¶E¶)" • git commit -m $(cat <<'E'¶a¶E¶)
+    git commit -m "$(cat <<'E'¶a¶E)$(touch f)¶E¶)" • git commit -m "$(cat <<'E' a.txt¶a¶E¶)" • cat "$(cat <<'E'¶../x¶E¶)"
+    git commit -m "$(cat <<'E'¶a¶E¶)$(touch f)" • sed -i.bak s/a/b/ a.txt • sed -i s/a/b/ sub/file-link
+""")
+def test_their_lookalikes_do_not(project, command):
+    assert project.bash(command, allow=["Bash(git *)"], mode="acceptEdits") == "ASK"
 
 
 def test_a_glob_that_could_become_a_flag_asks(project):
@@ -149,8 +182,8 @@ def test_deny_rules_leave_other_commands_alone(project, command):
 
 
 @each(r"""
-    $X a • {touch,a} • $(echo touch) a • /usr/bin/tou?h a • eval "ls $X" • echo touch a | sh • $'\x74ouch' a • bash <(echo touch a)
-    echo ${x:-$(! case a in a) touch a;; esac)} • echo "${x:-'$"(touch a)'}" • x=$¶touch a • ls >& '$(touch a)' • sh <<E¶ls $X¶E • echo ${x:-<(touch a)}
+    X=touch; $X a • A=tou; ${A}ch a • {touch,a} • $(echo touch) a • /usr/bin/tou?h a • eval "$(echo t\ouch) a" • echo touch a | sh • $'\x74ouch' a • bash <(echo touch a)
+    echo ${x:-$(! case a in a) touch a;; esac)} • echo "${x:-'$"(touch a)'}" • x=$¶touch a • ls >& '$(touch a)' • X=touch sh <<E¶$X a¶E • echo ${x:-<(touch a)}
 """)
 def test_what_cannot_be_checked_against_a_deny_rule_asks(project, command):
     assert project.bash(command, deny=["Bash(touch *)"], allow=["Bash"]) == "ASK"
@@ -159,9 +192,19 @@ def test_what_cannot_be_checked_against_a_deny_rule_asks(project, command):
 
 @each("""
     cd "$(mktemp -d)" && echo x > f • mv sub/b.py . • pushd sub; popd; rm a.txt • ls | tee /dev/stderr • chmod -R u+w .
+    PY=python3; $PY x • $(which python3) x • eval "$(pyenv init -)" • bash -c "echo $HOME" • cat <<E|wc¶a¶E
+    test -f .env && echo y • [ ! -f .env ] || echo y • git check-ignore .env
 """)
 def test_ordinary_work_runs_when_bash_is_allowed(project, command):
     assert project.bash(command, allow=["Bash"], deny=["Read(.env)", "Bash(sudo *)"]) == "ALLOW"
+
+
+def test_an_unparsed_script_that_names_a_denied_file_asks(project):
+    assert project.bash("cat <<E|cat .e'n'v\na\nE", allow=["Bash"], deny=["Read(./.env)"]) == "ASK"
+
+
+def test_a_blank_before_the_old_wildcard_still_denies(project):
+    assert project.bash("git push x", allow=["Bash"], deny=["Bash(git push :* )"]) == "DENY"
 
 
 def test_a_table_in_a_here_document_is_no_pipeline(project):
@@ -187,14 +230,18 @@ def test_a_read_deny_rule_stops_commands_that_name_the_file(project, command):
 
 
 @pytest.mark.parametrize("allow", [[], ["Bash"]])
-@each("grep -r WORD . • grep -rn WORD • grep -R WORD • rg --hidden WORD • rg -g '*' WORD • cd sub && grep -r WORD ..")
+@each("""
+    grep -r WORD . • grep -rn WORD • grep -R WORD • rg --hidden WORD • rg -g '*' WORD • cd sub && grep -r WORD ..
+    rg -t sh WORD • rg -t py -g .env WORD • grep -r --exclude=a.txt WORD • grep -r --exclude=.env --include=.env WORD
+""")
 def test_a_search_that_would_reach_a_denied_file_asks(project, command, allow):
     assert project.bash(command, deny=["Read(./.env)"], allow=allow) == "ASK"
 
 
 @each("grep -r two sub • rg WORD • grep -r --include='*.py' two . • ls -a • echo .env • find . • cat a.txt | rg -. x")
-def test_a_search_that_cannot_reach_it_runs(project, command):
-    assert project.bash(command, deny=["Read(./.env)"]) == "ALLOW"
+@pytest.mark.parametrize("more", ["true", "rg -t py WORD", "rg -g '*.py' WORD", "grep -r --exclude=.env WORD ."])
+def test_a_search_that_cannot_reach_it_runs(project, command, more):
+    assert project.bash(f"{command}; {more}", deny=["Read(./.env)"]) == "ALLOW"
 
 
 @each("echo x > sub/b.py • rm -r sub • mv sub x • sed -i s/a/b/ sub/b.py • ls | tee sub/c.py • cp x.py sub • rm sub/*")
@@ -211,14 +258,27 @@ def test_an_edit_deny_rule_stops_known_writes(project, command):
         "echo '" + "|" * 600 + "'|touch a",
         "echo " + "$(" * 20 + "ls" + ")" * 20,
         "env " * 20 + "ls",
+        "#\n" * 30_000 + "ls",
+        "ls " + "\\a" * 20_000,
         "ls \ud800",
         "ls\r",
     ],
-    ids=["long", "many words", "long pipeline", "late pipe", "nested", "wrapped", "surrogate", "carriage return"],
+    ids=[
+        "long",
+        "many words",
+        "long pipeline",
+        "late pipe",
+        "nested",
+        "wrapped",
+        "comments",
+        "escapes",
+        "surrogate",
+        "carriage return",
+    ],
 )
 def test_past_a_limit_nothing_is_assumed(project, command):
     assert project.bash(command) == "ASK"
-    assert project.bash(command, allow=["Bash"], deny=["Bash(touch *)"]) == "ASK"
+    assert project.bash(f"{command}\ntouch a", allow=["Bash"], deny=["Bash(touch *)"]) != "ALLOW"
 
 
 @pytest.mark.parametrize(

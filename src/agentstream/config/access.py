@@ -7,8 +7,19 @@ from typing import cast
 from agentstream.config.settings import FILE_NAMES, Settings
 from agentstream.config.survey import Survey
 from agentstream.errors import ConfigurationError
-from agentstream.policy.rules import BEHAVIORS, RuleText, rule_problem, split_rules
+from agentstream.policy.rules import (
+    BEHAVIORS,
+    SWITCHES,
+    RuleText,
+    grant_problem,
+    listed_rules,
+    parse_rule,
+    rule_problem,
+    split_rules,
+)
 from agentstream.types import ClaudeAgentOptions, PermissionMode
+
+_SortedOut = tuple[tuple[RuleText, ...], tuple[str, ...]]
 
 
 def disabled_modes(settings: Settings) -> tuple[PermissionMode, ...]:
@@ -46,39 +57,48 @@ def collect_rules(
 ) -> tuple[RuleText, ...]:
     skills = options.skills or ()
     allowed = (*options.allowed_tools, *(["Skill"] if skills == "all" else [f"Skill({name})" for name in skills]))
-    rules = _option_rules("deny", "disallowed_tools", tuple(options.disallowed_tools), survey.cwd)
+    lists = [("disallowed_tools", "deny", _option_texts("disallowed_tools", tuple(options.disallowed_tools)))]
     if not managed_only:
-        rules += _option_rules("allow", "allowed_tools", allowed, survey.cwd)
+        lists.append(("allowed_tools", "allow", _option_texts("allowed_tools", allowed)))
     elif allowed:
         survey.warn("Ignored allowed_tools: managed settings set allowManagedPermissionRulesOnly.")
+    rules: tuple[RuleText, ...] = ()
+    for label, behavior, texts in lists:
+        rules += _usable(survey, label, _sorted_out(behavior, texts, survey.cwd)) if texts else ()
     for layer in settings.layers:
+        permissions = layer.values["permissions"]
         destination = f"{layer.source.name}Settings" if layer.source.name in FILE_NAMES else None
         for behavior in BEHAVIORS:
-            texts = layer.values["permissions"].get(behavior)
+            texts = tuple(permissions.get(behavior, ()))
             if texts and not (behavior == "allow" and managed_only and layer.source.name != "managed"):
-                sound, problems = _sorted_out(behavior, tuple(texts), layer.root, destination)
-                rules += sound
-                for problem in problems:
-                    survey.warn(f"In {layer.label}, skipped the allow rule {problem}")
+                rules += _usable(survey, layer.label, _sorted_out(behavior, texts, layer.root, destination))
+        rules += tuple(RuleText("switch", key, layer.root) for key in SWITCHES if permissions.get(key))
     return rules
 
 
 @lru_cache(maxsize=64)
-def _option_rules(behavior: str, option: str, entries: tuple[str, ...], cwd: str) -> tuple[RuleText, ...]:
-    rules, problems = _sorted_out(behavior, tuple(text for entry in entries for text in split_rules(entry)), cwd)
-    if problems:
-        raise ConfigurationError(f"{option} has the malformed rule {problems[0]}")
-    return rules
+def _option_texts(option: str, entries: tuple[str, ...]) -> tuple[str, ...]:
+    texts = tuple(text for entry in entries for text in split_rules(entry))
+    for text in texts:
+        if problem := rule_problem(text):
+            raise ConfigurationError(f"{option} has the malformed rule {text!r:.200}: {problem}.")
+    return texts
 
 
 @lru_cache(maxsize=64)
-def _sorted_out(
-    behavior: str, texts: tuple[str, ...], root: str, destination: str | None = None
-) -> tuple[tuple[RuleText, ...], tuple[str, ...]]:
-    """The sound rules, and what is wrong with the others."""
-    problems = {text: rule_problem(text) for text in texts}
-    rules = tuple(RuleText(behavior, text, root, destination) for text, problem in problems.items() if not problem)
-    return rules, tuple(f"{text!r:.200}: {problem}." for text, problem in problems.items() if problem)
+def _sorted_out(behavior: str, texts: tuple[str, ...], root: str, destination: str | None = None) -> _SortedOut:
+    """The sound rules, and what is wrong with the others. Only allow rules get here unchecked."""
+    checked = texts if behavior == "allow" else ()
+    problems = {text: found for text in checked if (found := rule_problem(text) or grant_problem(parse_rule(text)))}
+    rules = listed_rules(behavior, [text for text in texts if text not in problems], root, destination)
+    return rules, tuple(f"{text!r:.200}: {problem}." for text, problem in problems.items())
+
+
+def _usable(survey: Survey, label: str, sorted_out: _SortedOut) -> tuple[RuleText, ...]:
+    rules, problems = sorted_out
+    for problem in problems:
+        survey.warn(f"In {label}, skipped the allow rule {problem}")
+    return rules
 
 
 def working_directories(options: ClaudeAgentOptions, settings: Settings, survey: Survey) -> tuple[str, ...]:

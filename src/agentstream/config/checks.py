@@ -92,6 +92,7 @@ _FUNCTION: Check = callable, "a function"
 _DICT: Check = (lambda value: isinstance(value, Mapping)), "a dict"
 _POSITIVE: Check = (lambda value: (_is_amount(value) or value == math.inf) and value > 0), "a number above 0"
 
+_IDS = ("resume", "session_id", "resume_session_at", "resume_drops_turn")
 _OPTIONS: dict[str, Check] = {
     "tools": (lambda value: _TEXTS[0](value) or _is_preset(value), "a list of names or the claude_code preset"),
     "allowed_tools": _TEXTS,
@@ -102,10 +103,7 @@ _OPTIONS: dict[str, Check] = {
     ),
     "mcp_servers": (lambda value: isinstance(value, Mapping) or _is_path(value), "a dict, a path or JSON text"),
     "permission_mode": _one_of(MODES),
-    "resume": _TEXT,
-    "session_id": _TEXT,
-    "resume_session_at": _TEXT,
-    "resume_drops_turn": _TEXT,
+    **dict.fromkeys(_IDS, _TEXT),
     "max_turns": _COUNT,
     "max_budget_usd": _POSITIVE,
     "model": _TEXT,
@@ -195,6 +193,8 @@ def _check_fields(
         if value is not None and test(value):
             if isinstance(value, tuple | set | frozenset):
                 plainer[name] = list(value)
+        elif name in _IDS and type(value).__name__ == "UUID":  # By name, since importing uuid takes milliseconds.
+            plainer[name] = str(value)
         elif value is None or value == "":
             plainer[name] = copy(defaults.get(name))
         else:

@@ -146,6 +146,7 @@ def _parse_prompt(
         model_may_invoke=not document.flag("disable-model-invocation"),
         user_may_invoke=document.flag("user-invocable") is not False,
         alias=alias,
+        model=None if (model := document.word("model")) == "inherit" else model,
     )
     grants = ("allowed-tools",) * document.has("allowed-tools") + ("shell snippets",) * has_snippets(document.body)
     return _Found(name, prompt, grants, document.has("hooks"))

@@ -33,6 +33,9 @@ def shaped_hooks(hooks: Any, data: bytes) -> Json:
     """The value of a `hooks` key, checked."""
     checked = {}
     for event, groups in shaped(hooks, dict[str, Any], data, ("hooks",)).items():
+        if event not in HOOK_EVENTS:
+            checked[event] = groups  # They are reported and skipped, whatever their shape.
+            continue
         checked[event] = shaped(groups, list[_Group], data, ("hooks", event))
         for group in checked[event]:
             if (matcher := group.get("matcher")) and matcher != "*":
@@ -71,8 +74,9 @@ def _hooks_of(survey: Survey, layer: Layer) -> Iterator[tuple[str, CommandHook]]
     if layer.source.plugin:
         env["CLAUDE_PLUGIN_ROOT"] = layer.source.folder
     for event, groups in layer.values.get("hooks", {}).items():
-        if groups and event not in HOOK_EVENTS:
-            survey.warn(f"Skipped the {event} hooks in {layer.label}: agentstream has no such event.")
+        if event not in HOOK_EVENTS:
+            if groups:
+                survey.warn(f"Skipped the {event} hooks in {layer.label}: agentstream has no such event.")
             continue
         for group in groups:
             for hook in group["hooks"]:

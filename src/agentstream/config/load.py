@@ -46,6 +46,8 @@ async def load_config(options: ClaudeAgentOptions) -> Config:
     settings = read_settings(survey, sources, options.settings)
     if options.effort is None and (effort := settings.get("effortLevel")) in EFFORTS:
         options = replace(options, effort=effort)
+    if settings.get("alwaysThinkingEnabled") is False and not options.thinking and options.max_thinking_tokens is None:
+        options = replace(options, thinking={"type": "disabled"})
 
     overrides = dict(options.env)
     for _, variables in settings.each("env"):

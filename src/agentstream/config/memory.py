@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MOST_HOPS = 5
 _MOST_PATTERNS = 1000
+_MOST_MARKUP = 10_000
 _AGENT_MEMORY_LINES = 200
 _MARKUP = re.compile(
     r"^[ \t]*+(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+).*?(?:^[ \t]*+(?P=fence)[`~]*+[ \t]*+$|\Z)"
@@ -73,7 +74,7 @@ def _instructions(text: str, patterns: tuple[str, ...] = ()) -> _Instructions:
         return "" if match["comment"] else match[0]
 
     if "@" in text or "<!--" in text:
-        text = _MARKUP.sub(visit, text)
+        text = _MARKUP.sub(visit, text, _MOST_MARKUP)
     return _Instructions(text.strip(), tuple(imports), patterns)
 
 
@@ -182,9 +183,12 @@ class NestedMemory:
         self._waiting = config.path_rules
         self._visited = {config.cwd}
         self._seen = {memory.path for memory in config.memory}
+        self.notice: str | None = None
+        """What the latest `after_read` had to leave out."""
 
     def after_read(self, real_path: str) -> list[Memory]:
         """What the agent has not yet been given, and now should be."""
+        self.notice = None
         found = self._from_folders(real_path)
         waiting = []
         for rule in self._waiting:
@@ -210,8 +214,10 @@ class NestedMemory:
         places = [place for folder in reversed(folders) for place in places_in(survey, [folder], config.has_claude_md)]
         try:
             found = list(MemoryReader(survey, config.memory_excludes, self._seen).read(places))
-        except ConfigurationError:
-            return []  # Past the limits on size. The Read that led here has succeeded, and stands.
+        except ConfigurationError as error:
+            found = []  # Past the limits on size. The Read that led here has succeeded, and stands.
+            survey.warn(str(error))
+        self.notice = survey.notice()
         self._waiting += tuple(item for item in found if isinstance(item, PathRule))
         return [item for item in found if isinstance(item, Memory)]
 

@@ -41,6 +41,8 @@ class Prompt(NamedTuple):
     user_may_invoke: bool = True
     alias: str = ""
     """A skill is named after its folder. This is the `name` in its front matter, if that differs."""
+    model: str | None = None
+    """The model for the turn that a user starts with it."""
 
 
 class CommandHook(NamedTuple):

@@ -106,7 +106,8 @@ class ServerList:
 
     def _from_project(self, folder: str) -> dict[str, Json]:
         survey = self._survey
-        if not exists(path := f"{folder}/.mcp.json"):
+        # A running sandbox holds the name with an empty folder.
+        if not exists(path := f"{folder}/.mcp.json") or os.path.isdir(path):
             return {}
         if not survey.trust["project"]:
             survey.withhold(survey.source("project", folder), "MCP servers", path)

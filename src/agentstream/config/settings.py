@@ -94,9 +94,9 @@ def _managed_files(folder: str) -> list[str]:
 
 def _read(survey: Survey, source: Source, path: str) -> list[Layer]:
     from agentstream.config.json_files import load_json
-    from agentstream.config.settings_file import parse_settings, restrictions_of
+    from agentstream.config.settings_file import parse_but_hooks, parse_settings, restrictions_of
 
-    values = load_json(path, parse_settings)
+    values = load_json(path, parse_settings if source.trusted else parse_but_hooks)
     if values is None:
         return []
     if not source.trusted:

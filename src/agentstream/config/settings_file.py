@@ -1,12 +1,13 @@
 """One settings file: the keys that are read, and what is left of them when its source is not trusted."""
 
+import re
 from typing import Any, Literal, TypedDict
 
 from agentstream.config.environment import variable_problem
 from agentstream.config.files import BadFile
 from agentstream.config.json_files import as_variables, decode_object, line_of, shaped
 from agentstream.config.survey import Source, Survey
-from agentstream.policy.rules import rule_problem
+from agentstream.policy.rules import BEHAVIORS, rule_problem
 from agentstream.types import PermissionMode
 from agentstream.wire.json import Json
 
@@ -19,6 +20,9 @@ class _Permissions(TypedDict, total=False):
     defaultMode: PermissionMode | Literal["manual"]
     disableBypassPermissionsMode: Literal["disable"] | bool
     disableAutoMode: Literal["disable"] | bool
+    blockReadsOutsideWorkingDirectories: bool
+    blockWritesOutsideWorkingDirectories: bool
+    denyInsteadOfPrompting: bool
 
 
 class _ServerPattern(TypedDict, total=False):
@@ -30,10 +34,11 @@ class _ServerPattern(TypedDict, total=False):
 class _Settings(TypedDict, total=False):
     permissions: _Permissions
     env: dict[str, str | int | float | bool]
-    model: str | None
+    model: str
     effortLevel: str
+    alwaysThinkingEnabled: bool
     apiKeyHelper: str
-    hooks: dict[str, Any]
+    hooks: Any
     sandbox: dict[str, Any]
     claudeMdExcludes: list[str]
     disableAllHooks: bool
@@ -54,14 +59,30 @@ class _Settings(TypedDict, total=False):
 
 _RUNS_OR_GRANTS = ("env", "apiKeyHelper", "hooks", "disableAllHooks", "claudeMdExcludes", "allowedMcpServers")
 _GRANTS = ("allow", "additionalDirectories", "defaultMode")
+_HEADING = re.compile(r"\s*(#|//|\Z)")
 
 
 def parse_settings(data: bytes) -> Json:
     """The keys that agentstream reads, checked. Others belong to Claude Code's interface, and are dropped."""
-    settings: Json = shaped(decode_object(data), _Settings, data)
+    settings = parse_but_hooks(data)
+    if "hooks" in settings:
+        from agentstream.config.hooks import shaped_hooks
+
+        settings["hooks"] = shaped_hooks(settings["hooks"] or {}, data)
+    return settings
+
+
+def parse_but_hooks(data: bytes) -> Json:
+    """For a file that is not trusted: a fault in hooks that will not run is no reason to stop."""
+    given = _without_nulls(decode_object(data))
+    given |= {key: _without_nulls(given[key]) for key in ("permissions", "env") if isinstance(given.get(key), dict)}
+    settings: Json = shaped(given, _Settings, data)
     permissions = settings.setdefault("permissions", {})
     if permissions.get("defaultMode") == "manual":
         permissions["defaultMode"] = "default"
+    for behavior in permissions.keys() & BEHAVIORS:
+        # JSON has no comments, so people put their headings in the list.
+        permissions[behavior] = [rule for rule in permissions[behavior] if not _HEADING.match(rule)]
     for behavior in "deny", "ask":
         for rule in permissions.get(behavior, ()):
             if problem := rule_problem(rule):
@@ -75,10 +96,6 @@ def parse_settings(data: bytes) -> Json:
     for name, value in settings["env"].items():
         if problem := variable_problem(name, value):
             raise BadFile(problem, line_of(data, ["env", name]))
-    if "hooks" in settings:
-        from agentstream.config.hooks import shaped_hooks
-
-        settings["hooks"] = shaped_hooks(settings["hooks"], data)
     if "sandbox" in settings:
         from agentstream.config.sandbox import check_shape
 
@@ -89,6 +106,10 @@ def parse_settings(data: bytes) -> Json:
             if holder.get(key) is False:
                 del holder[key]
     return settings
+
+
+def _without_nulls(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def restrictions_of(settings: Json, survey: Survey, source: Source, path: str) -> Json:

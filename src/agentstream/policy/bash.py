@@ -8,14 +8,15 @@ from functools import cached_property
 from agentstream.policy.decision import ALLOWED, Decision, Verdict, by_rule, suggest_rules
 from agentstream.policy.files import FileJudge, Touch, Use
 from agentstream.policy.paths import TooMany
-from agentstream.policy.rules import Rule, RuleList, command_match, rule_problem
+from agentstream.policy.rules import BLOCK_READS, Rule, RuleList, command_match, rule_problem
 from agentstream.policy.survey import Step, Survey
-from agentstream.policy.syntax import parse_script
+from agentstream.policy.syntax import MAX_SCRIPT_BYTES, parse_script
 from agentstream.policy.words import spell
 from agentstream.policy.wrappers import program_name
 
 # A suggestion for one of these is the exact command: with a wildcard, it would allow everything.
 _RUNS_ANYTHING = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|perl|ruby|sudo|env|xargs|eval|exec|npx|uvx?|rm")
+_NO_QUOTES = str.maketrans("", "", "\\'\"")
 
 
 class BashCall:
@@ -69,10 +70,15 @@ class BashCall:
     def _doubt(self) -> Decision | None:
         """A question about a command that a deny or ask rule may cover, though that cannot be shown."""
         script, book, paths_matter = self._script, self._files.permissions.book, self._files.has_restrictions
-        commands_matter = bool(book.deny.scoped("Bash") or book.ask.scoped("Bash"))
-        problem = script.unreadable if commands_matter or paths_matter else None
-        if commands_matter and script.hides_program:
-            problem = problem or "what it runs is only known when it runs"
+        commands = book.deny.scoped("Bash") + book.ask.scoped("Bash")
+        paths = [rule for rules in (book.deny, book.ask) for name in ("Read", "Edit") for rule in rules.scoped(name)]
+        problem = None
+        if script.unreadable and self._hints_at(commands + paths):
+            problem = script.unreadable
+        elif commands and (script.disguises_program or (script.hides_program and self._hints_at(commands))):
+            problem = "what it runs is only known when it runs"
+        if BLOCK_READS in book.switches and (decision := self._outside_read()):
+            return decision
         if paths_matter and self._too_many:
             problem = problem or "it names too many paths"
         if self._is_allowed_exactly():
@@ -87,6 +93,26 @@ class BashCall:
                     if found := self._files.below(behavior, each):
                         reason = f"This command would also read {found[1]}, which the rule {found[0]} covers."
                         return Decision(Verdict.ASK, f"{reason} Narrow it, or use the Grep tool.", found[1])
+        return None
+
+    def _hints_at(self, rules: list[Rule]) -> bool:
+        """Whether the text holds all the words of some rule for commands, or the last name of one for paths."""
+        if len(self._text) > MAX_SCRIPT_BYTES:
+            return bool(rules)
+        text = self._text.replace("\\\n", "").translate(_NO_QUOTES).lower()
+        for rule in rules:
+            words = re.findall(r"[\w.-]+", (rule.content or "").lower())
+            if all(word in text for word in (words if rule.tool == "Bash" else words[-1:])):
+                return True
+        return False
+
+    def _outside_read(self) -> Decision | None:
+        for step in self._steps:
+            for each in (*(step.operands if step.confined else ()), *step.redirections):
+                if not each.use.changes and self._files.is_blocked(each):
+                    return replace(self._files.refusal(each), suggestions=[])
+        if self._script.unreadable or self._too_many or self._survey.lost or self._survey.vague:
+            return Decision(Verdict.ASK, "This command needs approval: it may read outside the working directories.")
         return None
 
     def protection(self) -> Decision | None:

@@ -11,7 +11,9 @@ from agentstream.policy.files import FileJudge, Use, touch
 from agentstream.policy.paths import TooMany, absolute, is_within
 from agentstream.policy.permissions import Permissions
 from agentstream.policy.rules import (
+    NEVER_ASK,
     Rule,
+    RuleBook,
     RuleList,
     RuleText,
     command_match,
@@ -81,6 +83,15 @@ def decide(
     else:
         call = _NamedCall(allow, tool_name, tool_input)
 
+    decision = _first_answer(call, book, tool_name, tool_input, mode, hook)
+    if decision.verdict is Verdict.ASK and NEVER_ASK in book.switches:
+        return Decision(Verdict.DENY, f"{decision.reason} Under {NEVER_ASK}, it is refused.", decision.blocked_path)
+    return decision
+
+
+def _first_answer(
+    call: _Call, book: RuleBook, tool_name: str, tool_input: Json, mode: str, hook: str | None
+) -> Decision:
     for behavior, rules in (("deny", book.deny), ("ask", book.ask)):
         if rules.covers(tool_name):
             return by_rule(behavior, tool_name)
@@ -119,6 +130,9 @@ class _FileCall:
         self._files, self._tool, self._touch = files, tool, touch(path, use)
 
     def restriction(self, behavior: str, rules: RuleList) -> Decision | None:
+        if self._files.is_blocked(self._touch):
+            reason = f"{self._touch.path} is outside the working directories, and settings keep {self._tool} in them."
+            return Decision(Verdict.DENY, reason, self._touch.path)
         decision = self._files.restriction(behavior, self._touch)
         # Grep leaves denied files out by itself, but it cannot stop to ask about one.
         if decision or behavior == "deny" or self._tool != "Grep":

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from agentstream.policy.files import Use
 from agentstream.policy.words import Word
 
+HERE = [Word(".")]
+
 
 class Access(NamedTuple):
     word: Word

@@ -10,24 +10,34 @@ from typing import NamedTuple
 from agentstream.policy.decision import Decision, Verdict, by_rule, suggest_rules
 from agentstream.policy.paths import Budget, Region, TooMany, covering, is_within, normalise, regions, resolve
 from agentstream.policy.permissions import Permissions
-from agentstream.policy.rules import Rule, RuleList
+from agentstream.policy.rules import BLOCK_READS, BLOCK_WRITES, Rule, RuleList
 from agentstream.wire.json import Json
 
 # Whoever can write one of these can have a program run later, outside every rule.
 PROTECTED_NAMES = (
     *(".git", ".claude", ".claude.json", ".mcp.json", ".gitconfig", ".ripgreprc"),
     *(".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile"),
+    *(".bash_login", ".bash_logout", ".bash_aliases", ".zlogin", ".zlogout", ".envrc"),
 )
+# So can whoever writes one of these, but builds and installs do that themselves, so the sandbox lets them.
+_TOOL_SETTINGS = (
+    *(".vscode", ".idea", ".devcontainer", ".devcontainer.json", "pyrightconfig.json", ".gitmodules", ".husky"),
+    *(".pre-commit-config.yaml", "lefthook.yml", "lefthook.yaml", ".lefthook.yml", ".lefthook.yaml"),
+    *(".npmrc", ".yarn", ".yarnrc", ".yarnrc.yml", ".pnp.cjs", ".pnp.loader.mjs", ".pnpmfile.cjs"),
+    *("bunfig.toml", ".bunfig.toml", ".cargo", ".bazelrc", ".bazelversion", ".bazeliskrc"),
+    *(".mvn", "maven-wrapper.properties", "gradle-wrapper.properties"),
+)
+_PROTECTED = frozenset((*PROTECTED_NAMES, *_TOOL_SETTINGS))
 
 
 class Use(Enum):
     GLANCE = auto()
-    """Sees a name, without having named the file."""
+    """Learns only whether there is such a file."""
     LIST = auto()
     """Sees names and sizes, but no content."""
     READ = auto()
-    COMPARE = auto()
-    """Reads a file. Given a folder, it would follow the links in it."""
+    FOLLOW = auto()
+    """Goes with SEARCH where the links in a folder would be followed."""
     MENTION = auto()
     """An argument that may or may not be a path. It counts as read if there is such a file."""
     SEARCH = auto()
@@ -105,6 +115,7 @@ class FileJudge:
     def _search(self, behavior: str, each: Touch) -> tuple[Rule, str] | None:
         folder = each.path
         candidates = [region for region in self._regions(behavior, each.use) if region.overlaps(folder)]
+        candidates = [region for region in candidates if not (region.namesakes and each.use.changes)]
         # A rule without a pattern needs no search.
         named = [region.anchor for region in candidates if not region.pattern and os.path.lexists(region.anchor)]
         walked = self._budget.walk(folder) if any(region.pattern for region in candidates) else ()
@@ -128,7 +139,7 @@ class FileJudge:
         if real is None:
             problem = "cannot be followed to its end"
         elif self._is_protected(each.named) or self._is_protected(real):
-            problem = "configures git, the shell or the agent"
+            problem = "configures the agent, the shell or a tool that runs programs"
         elif permissions.contains(each.named) and not permissions.contains(real):
             problem = f"is a link out of the working directories, to {real}"
         elif each.use is Use.REMOVE and is_within(permissions.cwd, real):
@@ -142,8 +153,10 @@ class FileJudge:
         if not is_within(cwd, config_dir) and is_within(path, resolve(config_dir) or config_dir):
             return True
         # A project may itself lie under such a folder, as a worktree in .claude does.
-        names = (path[len(cwd) :] if is_within(path, cwd) else path).lower().split("/")
-        return any(name in PROTECTED_NAMES for name in names)
+        rest = (path[len(cwd.rstrip("/")) :] if is_within(path, cwd) else path).lower() + "/"
+        # These two folders hold work and notes, not settings.
+        names = re.sub(r"/\.claude/(?:worktrees|agent-memory)(?=/.)", "", rest).split("/")
+        return not _PROTECTED.isdisjoint(names) or "/.config/git/" in rest
 
     def _is_own(self, each: Touch) -> bool:
         """Whether the path is in one of the session's own folders, or is a plan."""
@@ -160,6 +173,11 @@ class FileJudge:
     def is_inside(self, each: Touch) -> bool:
         # Under /proc, "self" is not the same process here as in the command.
         return each.real is not None and self.permissions.contains(each.real) and not each.named.startswith("/proc/")
+
+    def is_blocked(self, each: Touch) -> bool:
+        """Whether settings keep this use of a path within the working directories, and it is not."""
+        switch = BLOCK_WRITES if each.use.changes else BLOCK_READS
+        return switch in self.permissions.book.switches and not self.is_inside(each) and not self._is_own(each)
 
     def grants(self, each: Touch, tool: str = "") -> bool:
         """Steps 7 and 8: whether a rule for the path, the working directories or the mode allow it."""

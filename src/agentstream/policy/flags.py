@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from agentstream.policy.words import Word
 
+# Whatever bash makes of `--include=*.py` is still that flag.
+_PATTERN_VALUE = re.compile(r"--(include|exclude|exclude-dir|glob)=")
+
 
 class Arguments(NamedTuple):
     flags: dict[str, list[str]]
@@ -14,6 +17,15 @@ class Arguments(NamedTuple):
 
     def has(self, names: str) -> bool:
         return any(name in self.flags for name in names.split())
+
+    def values(self, names: str) -> list[str]:
+        return [value for name in names.split() for value in self.flags.get(name, ())]
+
+    def scripts(self, names: str) -> tuple[list[str], list[Word]] | None:
+        """The patterns or scripts, which come from these flags or else from the first operand, and the files."""
+        if scripts := self.values(names):
+            return scripts, self.operands
+        return ([self.operands[0].text], self.operands[1:]) if self.operands and self.operands[0].literal else None
 
 
 @cache
@@ -38,7 +50,7 @@ def read_flags(words: list[Word], spec: str, *, anywhere: bool = True) -> Argume
         text = word.text
         if text == "-" or not text.startswith("-"):
             found.operands.append(word)
-        elif not word.literal or (found.operands and not anywhere):
+        elif not (word.literal or (word.known and _PATTERN_VALUE.match(text))) or (found.operands and not anywhere):
             return None
         elif text == "--":
             found.operands.extend(remaining)

@@ -24,22 +24,31 @@ _REFS = "l --list --contains: --merged: --no-merged: --sort: --format: --color? 
 _SUBCOMMANDS = {
     "blame": "lwse L: --porcelain --line-porcelain --date:",
     "branch": f"arv {_REFS} --all --remotes --verbose --show-current",
+    "cat-file": "ptse",
+    "check-ignore": "qv",
+    "config": "--get",
     "describe": "--tags --always --long --abbrev?",
     "diff": f"{_DIFF} --cached --staged --merge-base",
+    "for-each-ref": f"{_REFS} --count:",
     "grep": "EFPiIlLnvwchq e:A:B:C: --cached --count --line-number --ignore-case --name-only --files-with-matches",
     "log": f"{_COMMITS} {_DIFF} S:G: --follow",
     "ls-files": "cdmostz --cached --deleted --modified --others --stage --exclude-standard --full-name",
     "ls-tree": "dlrtz --name-only --long",
     "merge-base": "--is-ancestor --all",
+    "reflog": _COMMITS,
     "remote": "v --verbose",
     "rev-list": f"{_COMMITS} --count",
-    "rev-parse": "q --abbrev-ref --short? --verify --quiet --show-toplevel --show-prefix --is-inside-work-tree",
+    "rev-parse": "q --abbrev-ref --short? --verify --quiet --git-dir --show-toplevel --show-prefix "
+    "--is-inside-work-tree",
     "shortlog": "sne --summary --numbered --email --all --no-merges --since:",
     "show": f"{_COMMITS} {_DIFF}",
     "stash list": "",
     "status": "sbz u? --short --branch --porcelain? --untracked-files? --ignored? --long --show-stash",
     "tag": f"n? {_REFS}",
+    "worktree list": "v --porcelain",
 }
+# Other keys may hold credentials.
+_PLAIN_KEY = re.compile(r"(user|core|init|branch|remote)\.\S+")
 
 
 class GitCall(NamedTuple):
@@ -59,7 +68,7 @@ def read_git_call(arguments: list[Word]) -> GitCall | None:
                 return None
             folder, arguments = arguments[1], arguments[1:]
         arguments = arguments[1:]
-    length = 2 if arguments and arguments[0].text == "stash" else 1
+    length = 2 if arguments and arguments[0].text in ("stash", "worktree") else 1
     name = " ".join(word.text for word in arguments[:length])
     given = read_flags(arguments[length:], _SUBCOMMANDS[name]) if name in _SUBCOMMANDS else None
     # These formats have signatures checked, by another program.
@@ -67,14 +76,17 @@ def read_git_call(arguments: list[Word]) -> GitCall | None:
         return None
     if any(word.text.startswith("-") for word in given.operands):
         return None  # Not every subcommand stops looking for flags at `--`.
-    if given.operands and name in ("branch", "tag", "remote", "stash list") and not given.has("-l --list"):
+    if given.operands and name in ("branch", "tag", "remote", "reflog", "stash list") and not given.has("-l --list"):
+        return None
+    if name == "config" and not (given.has("--get") and all(_PLAIN_KEY.fullmatch(key.text) for key in given.operands)):
         return None
     paths = given.operands[1:] if name == "grep" and not given.has("-e") else given.operands
     if any(word.glob for word in given.operands[: len(given.operands) - len(paths)]):
         return None
     content = given.has(_PATCHES) or name == "grep" or (name in ("diff", "show") and not given.has(_SUMMARIES))
-    content = content or (name == "show" and bool(paths))  # A blob is printed whatever the flags say.
+    content = content or (name in ("show", "cat-file") and bool(paths))  # A blob is printed whatever the flags say.
     history = content and (name != "diff" or bool(paths) or given.has("--cached --staged"))
     # Given a path outside the repository, `git diff` compares plain files.
-    accesses = using(Use.READ if content or name == "blame" else Use.LIST, paths)
+    use = Use.READ if content or name == "blame" else Use.GLANCE if name == "check-ignore" else Use.LIST
+    accesses = using(use, paths)
     return GitCall(folder, accesses + mentions([word for word in paths if ":" in word.text]), content, history)

@@ -12,6 +12,7 @@ MAX_ENTRIES = 5_000
 """How many directory entries one decision looks at."""
 
 _MAX_PATH = 4096
+_LONE_FOLDER = re.compile(r"(?:\./)?(?!(?:~|\.\.?)/)([^/*?\[\\]+)/\*\*")
 
 
 class TooMany(Exception):
@@ -34,13 +35,13 @@ class Budget:
         except OSError:
             return
 
-    def walk(self, folder: str) -> Iterator[os.DirEntry[str]]:
-        """Everything below the folder, nearest first, without following links or entering `.git`."""
+    def walk(self, folder: str, skipped: str = ".git") -> Iterator[os.DirEntry[str]]:
+        """Everything below the folder, nearest first, without following links or entering folders of that name."""
         folders = [folder]
         for current in folders:
             for entry in self.entries(current):
                 yield entry
-                if entry.name != ".git" and entry.is_dir(follow_symlinks=False):
+                if entry.name != skipped and entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
 
 
@@ -83,8 +84,21 @@ class Region(NamedTuple):
     """In gitignore's syntax, from the anchor. Empty for the anchor itself and all that is in it."""
     restricts: bool
     """Restrictions ignore case, as some file systems do."""
+    exceptions: tuple["Region", ...] = ()
+    namesakes: bool = False
+    """Whether it is the deeper folders of the name in `name/**`, of which a tree of dependencies has hundreds."""
 
     def covers(self, path: str) -> bool:
+        if not self._fits(path):
+            return False
+        # As in git, there is no exception within a folder that is covered whole.
+        return not any(each._names(path) for each in self.exceptions) or self._fits(os.path.dirname(path))
+
+    def _names(self, path: str) -> bool:
+        """Whether the pattern is for the path itself, and not only for a folder above it."""
+        return self._fits(path) and (str(self.rule.content).endswith("**") or not self._fits(os.path.dirname(path)))
+
+    def _fits(self, path: str) -> bool:
         anchor, subject = (self.anchor.lower(), path.lower()) if self.restricts else (self.anchor, path)
         if not is_within(subject, anchor):
             return False
@@ -114,7 +128,11 @@ def regions(rules: Iterable[Rule], directories: Sequence[str], home: str, *, res
             anchors += directories[1:]
             if not re.search(r"[*?\[\\]", pattern) and os.path.islink(named := os.path.join(base, pattern)):
                 found.append(Region(rule, resolve(named) or named, "", restricts))
-        found += [Region(rule, each, pattern, restricts) for each in dict.fromkeys(anchors)]
+        excepted = [Rule(rule.tool, path) for path in rule.exceptions if not start and not path.startswith(("~", "//"))]
+        exceptions = tuple(regions(excepted, directories, home, restricts=False)) if excepted else ()
+        found += [Region(rule, each, pattern, restricts, exceptions) for each in dict.fromkeys(anchors)]
+        if restricts and (folder := _LONE_FOLDER.fullmatch(rule.content or "")):
+            found.append(Region(rule, base, f"**/{folder[1]}/", restricts, namesakes=True))
     return found
 
 

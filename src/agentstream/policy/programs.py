@@ -4,51 +4,42 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 
-from agentstream.policy.effects import Access, Effects, mentions, using
+from agentstream.policy.effects import HERE, Access, Effects, mentions, using
 from agentstream.policy.files import Use
-from agentstream.policy.flags import Arguments, read_flags
-from agentstream.policy.words import Word
+from agentstream.policy.flags import read_flags
+from agentstream.policy.searches import read_search
+from agentstream.policy.words import Word, spell
 from agentstream.policy.wrappers import program_name
 
-_HERE = [Word(".")]
 # Elsewhere, what follows the first operand is an operand too: `uniq a -c` would write the file "-c".
 _GNU = sys.platform == "linux"
 
-_GREP = (
-    "# EFGPiyvwxcLloqsbHhnTZzaIUr e:m:A:B:C: --regexp: --max-count: --context: --after-context: --before-context: "
-    "--include: --exclude: --exclude-dir: --binary-files: --color? --colour? --extended-regexp --fixed-strings "
-    "--perl-regexp --ignore-case --invert-match --word-regexp --line-regexp --count --files-with-matches --quiet "
-    "--files-without-match --only-matching --no-messages --with-filename --no-filename --line-number --recursive"
-)
-_RIPGREP = (
-    "FPiSsvwxclnNoqHIUuap0. e:g:t:T:m:A:B:C:M:d:r: --regexp: --glob: --iglob: --type: --type-not: --max-count: "
-    "--context: --after-context: --before-context: --max-columns: --max-depth: --color: --sort: --replace: --files "
-    "--hidden --no-ignore --fixed-strings --ignore-case --smart-case --case-sensitive --invert-match --word-regexp "
-    "--count --count-matches --files-with-matches --files-without-match --line-number --no-line-number --heading "
-    "--no-heading --only-matching --quiet --multiline --pcre2 --json --column --vimgrep --stats --no-filename"
-)
 _SORT = "bdfgiMhnrVsuzcC k:t: --key: --field-separator: --numeric-sort --reverse --unique --stable --version-sort"
 _LS = "1aAbBcCdfFgGhiklmnopqQrRsStuUvxX --all --almost-all --human-readable --recursive --reverse --color? --sort:"
-_DIFF = "abBiNpqsuwyc U: --unified? --brief --color? --side-by-side --ignore-all-space --ignore-case --text"
+_DIFF = "abBiNpqrsuwyc U: --unified? --brief --color? --side-by-side --ignore-all-space --ignore-case --text"
 _SUMS = ("cksum", "md5sum", "sha1sum", "sha256sum", "sha512sum", "shasum")
 
 # Programs that use all their operands alike. None means that the operands are no paths.
 _UNIFORM: dict[str, tuple[str, Use | None]] = {
-    **dict.fromkeys(("true", "false", "whoami", "nproc", "sleep", "dirname"), ("", None)),
+    **dict.fromkeys(("true", "false", "whoami", "nproc", "sleep", "dirname", "uptime", "groups", "expr"), ("", None)),
     **dict.fromkeys(("rev", "tac", *_SUMS), ("", Use.READ)),
     **dict.fromkeys(("head", "tail"), ("# qv n:c: --lines: --bytes: --quiet", Use.READ)),
+    "base64": ("d w: --decode", Use.READ),
     "basename": ("a s:", None),
     "cat": ("AbeEnstTuv --number --show-all --squeeze-blank", Use.READ),
     "cmp": ("bls", Use.READ),
     "column": ("t s:", Use.READ),
     "comm": ("123", Use.READ),
     "cut": ("s b:c:d:f: --delimiter: --fields: --characters: --complement", Use.READ),
-    "df": ("hHikPT", Use.LIST),
+    "df": ("hHikPT", None),
     "du": ("achkmsx d: --max-depth: --summarize --human-readable --apparent-size", Use.LIST),
     "file": ("bi --brief --mime --mime-type", Use.READ),
+    "fold": ("bs w:", Use.READ),
+    "free": ("bghkmt", None),
+    "hexdump": ("Cv n:s:", Use.READ),
     "id": ("ugGnr", None),
+    "locale": ("a", None),
     "ls": (_LS + " --group-directories-first --time-style:", Use.LIST),
     "mkdir": ("pv --parents --verbose", Use.WRITE),
     "nl": ("b:n:s:v:w:", Use.READ),
@@ -61,10 +52,11 @@ _UNIFORM: dict[str, tuple[str, Use | None]] = {
     "rmdir": ("v", Use.WRITE),
     "seq": ("w s:", None),
     "sort": (_SORT, Use.READ),
-    "stat": ("c: --format: --printf:", Use.LIST),
+    "stat": ("L c: --format: --printf:", Use.LIST),
     "touch": ("acm", Use.WRITE),
     "tr": ("cCds", None),
     "tree": ("adfFhips L:I:P: --dirsfirst --noreport --gitignore", Use.LIST),
+    "type": ("apt", None),
     "uname": ("amnprsvo", None),
     "wc": ("clLmw --bytes --chars --lines --words", Use.READ),
     "which": ("a", None),
@@ -74,6 +66,8 @@ _CHANGING = {
     **dict.fromkeys(("touch", "mkdir", "rmdir", "tee", "truncate", "unlink", "shred", "chmod", "chown"), Use.WRITE),
     **dict.fromkeys(("rm", "mv"), Use.REMOVE),
 }
+# Programs that can do far more, in the calls that only report.
+_REPORTS = re.compile(r"python3? (--version|-V)|node (--version|-v)|hostname( -[fs])?|ps( aux| ax| -e| -ef| -A)?")
 _COPYING = {"cp", "mv", "ln", "install"}
 
 _FIND_SWITCHES = "( ) ! -a -and -o -or -not -print -print0 -ls -prune -quit -empty -depth -xdev -readable -executable"
@@ -99,17 +93,19 @@ def _sed_grammar() -> str:
 def effects_of(words: list[Word], *, piped: bool) -> Effects:
     """What a simple command does. `piped` says that its input comes from another command."""
     name, arguments = program_name(words[0]), words[1:]
+    if _REPORTS.fullmatch(spell(words[:3])):
+        return Effects([], confined=False)
     accesses = None
     if name in _UNIFORM:
         accesses = _uniform(name, arguments)
     elif name in ("grep", "egrep", "fgrep", "rg"):
-        accesses = _search(name, arguments, piped)
+        accesses = read_search(name, arguments, piped)
     elif name in _SPECIAL:
         accesses = _SPECIAL[name](arguments)
     if accesses is None:
         return _guess(name, arguments)
     # A path to a program may lead to any program.
-    return Effects(accesses, complete=words[0].text == name and not (name == "sed" and _edits_in_place(arguments)))
+    return Effects(accesses, complete=words[0].text == name)
 
 
 def _guess(name: str, arguments: list[Word]) -> Effects:
@@ -123,7 +119,7 @@ def _guess(name: str, arguments: list[Word]) -> Effects:
     if name == "sed" and _edits_in_place(arguments):
         accesses += using(Use.WRITE, operands[1:])
     if name.endswith("grep") and any(re.match(r"-\w*[rR]|--(deref|recurs)", word.text) for word in arguments):
-        accesses += using(Use.SEARCH, operands[1:] or _HERE)
+        accesses += using(Use.SEARCH, operands[1:] or HERE)
     if name == "find" and any(word.text == "-delete" for word in arguments):
         accesses += using(Use.WRITE, operands[:1])
     if output := {"dd": r"of=(.*)", "sort": r"(?:-[a-z]*o|--output=?)(.*)"}.get(name):
@@ -150,42 +146,11 @@ def _uniform(name: str, arguments: list[Word]) -> list[Access] | None:
         return None
     if use is None:
         return _text(given.operands)
-    return using(use, given.operands or (_HERE if use is Use.LIST else []))
+    return using(use, given.operands or (HERE if use is Use.LIST else []))
 
 
 def _text(arguments: list[Word]) -> list[Access]:
     return using(Use.LIST, (word for word in arguments if word.glob))
-
-
-def _split_script(given: Arguments, flags: str) -> tuple[list[str], list[Word]] | None:
-    """The patterns or scripts, which come from flags or else from the first operand, and the files."""
-    scripts = [script for flag in flags.split() for script in given.flags.get(flag, ())]
-    if scripts:
-        return scripts, given.operands
-    return ([given.operands[0].text], given.operands[1:]) if given.operands and given.operands[0].literal else None
-
-
-def _search(name: str, arguments: list[Word], piped: bool) -> list[Access] | None:
-    if (given := read_flags(arguments, _RIPGREP if name == "rg" else _GREP)) is None:
-        return None
-    if given.has("--files"):
-        return using(Use.LIST, given.operands or _HERE)
-    if (split := _split_script(given, "-e --regexp")) is None:
-        return None
-    if name == "rg":
-        # A glob or a type brings hidden files back in.
-        skips_hidden = not given.has("-u -. --hidden --no-ignore -g --glob --iglob -t --type")
-        return using(Use.SEARCH, split[1] or ([] if piped else _HERE), _is_visible if skips_hidden else None)
-    if not given.has("-r --recursive"):
-        return using(Use.READ, split[1])
-    included = given.flags.get("--include", [])
-    if not included or given.has("--exclude") or not all(re.fullmatch(r"[\w.*-]+", glob) for glob in included):
-        return using(Use.SEARCH, split[1] or _HERE)
-    return using(Use.SEARCH, split[1] or _HERE, lambda path: any(fnmatchcase(path, f"*{glob}") for glob in included))
-
-
-def _is_visible(path: str) -> bool:
-    return "/." not in f"/{path}"
 
 
 def _edits_in_place(arguments: list[Word]) -> bool:
@@ -194,16 +159,19 @@ def _edits_in_place(arguments: list[Word]) -> bool:
 
 def _sed(arguments: list[Word]) -> list[Access] | None:
     given = read_flags(arguments, "nErszu i? e: --quiet --regexp-extended --expression: --in-place?", anywhere=_GNU)
-    if given is None or (split := _split_script(given, "-e --expression")) is None:
+    if given is None or (split := given.scripts("-e --expression")) is None:
         return None
-    if given.has("-i --in-place"):
-        return using(Use.WRITE, split[1])
-    return using(Use.READ, split[1]) if all(re.fullmatch(_sed_grammar(), script) for script in split[0]) else None
+    if not all(re.fullmatch(_sed_grammar(), script) for script in split[0]):
+        return None
+    if not given.has("-i --in-place"):
+        return using(Use.READ, split[1])
+    # A suffix names another file to write, and outside GNU the next argument is the suffix.
+    return using(Use.WRITE, split[1]) if _GNU and not any(given.values("-i --in-place")) else None
 
 
 def _jq(arguments: list[Word]) -> list[Access] | None:
     given = read_flags(arguments, "acCejMnrRsS --raw-output --compact-output --slurp --sort-keys --tab")
-    if given is None or (split := _split_script(given, "")) is None:
+    if given is None or (split := given.scripts("")) is None:
         return None
     # These read the environment or other files.
     return (
@@ -215,9 +183,11 @@ def _jq(arguments: list[Word]) -> list[Access] | None:
 
 def _find(arguments: list[Word]) -> list[Access] | None:
     count = next((n for n, word in enumerate(arguments) if word.text.startswith(("-", "(", "!"))), len(arguments))
-    roots, expression = arguments[:count] or _HERE, iter(arguments[count:])
+    roots, expression = arguments[:count] or [*HERE], iter(arguments[count:])
     for word in expression:
-        if word.text in _FIND_TESTS.split():
+        if word.text == "-newer":
+            roots.append(word := next(expression, word))
+        elif word.text in _FIND_TESTS.split():
             word = next(expression, word)
         elif word.text not in _FIND_SWITCHES.split():
             return None
@@ -237,7 +207,7 @@ def _uniq(arguments: list[Word]) -> list[Access] | None:
 def _diff(arguments: list[Word]) -> list[Access] | None:
     if (given := read_flags(arguments, _DIFF, anywhere=_GNU)) is None:
         return None
-    return using(Use.COMPARE, given.operands)
+    return using(Use.SEARCH, given.operands) + using(Use.FOLLOW, given.operands)
 
 
 def _date(arguments: list[Word]) -> list[Access] | None:
@@ -268,6 +238,14 @@ def _cp(arguments: list[Word]) -> list[Access] | None:
     return using(Use.READ, given.operands[:-1]) + _copies(given.operands)
 
 
+def _test(arguments: list[Word]) -> list[Access] | None:
+    """Only the tests of one file: some others evaluate their operand."""
+    match [word for word in arguments if word.text not in ("!", "]")]:
+        case [flag, path] if re.fullmatch("-[defLrswx]", flag.text) and path.literal:
+            return using(Use.GLANCE, [path])
+    return None
+
+
 def _cd(arguments: list[Word]) -> list[Access] | None:
     if len(arguments) != 1 or not arguments[0].literal or arguments[0].text.startswith("-"):
         return None
@@ -285,5 +263,7 @@ _SPECIAL: dict[str, Callable[[list[Word]], list[Access] | None]] = {
     "jq": _jq,
     "printf": _printf,
     "sed": _sed,
+    "test": _test,
+    "[": _test,
     "uniq": _uniq,
 }

@@ -1,11 +1,15 @@
 """The grammar of permission rules: `Tool` or `Tool(content)`. Nothing here looks at the file system."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 BEHAVIORS = ("allow", "ask", "deny")
+# Settings that restrict as rules do. They travel with the rules, under the behavior "switch".
+BLOCK_READS, BLOCK_WRITES = "blockReadsOutsideWorkingDirectories", "blockWritesOutsideWorkingDirectories"
+NEVER_ASK = "denyInsteadOfPrompting"
+SWITCHES = (BLOCK_READS, BLOCK_WRITES, NEVER_ASK)
 MAX_RULE_LENGTH = 10_000
 # Path patterns become backtracking expressions, whose cost is a power of the number of wildcards.
 MAX_PATH_WILDCARDS = 6
@@ -24,6 +28,8 @@ class RuleText(NamedTuple):
     """The folder that a leading "/" in a path starts from."""
     destination: str | None = None
     """Where it is kept, as a `PermissionUpdate` would say. Updates remove only rules of their own destination."""
+    exceptions: tuple[str, ...] = ()
+    """The paths of the `!` rules that follow it in its list."""
 
 
 class Rule(NamedTuple):
@@ -31,6 +37,11 @@ class Rule(NamedTuple):
     content: str | None
     """None if it covers every call of the tool."""
     root: str = ""
+    exceptions: tuple[str, ...] = ()
+
+    @property
+    def negates(self) -> bool:
+        return self.tool in _PATH_FAMILIES and (self.content or "").startswith("!")
 
     def __str__(self) -> str:
         return self.tool if self.content is None else f"{self.tool}({self.content})"
@@ -56,22 +67,18 @@ def parse_rule(text: str, root: str = "") -> Rule:
     if "\0" in text:
         raise ValueError("it holds a NUL character")
     tool, opened, rest = text.strip().partition("(")
+    if tool.startswith("mcp__"):
+        tool = re.sub(r"[.:/@]", "_", tool)
     if not re.fullmatch(r"[\w*.:-]+", tool):
         raise ValueError("it must be a tool's name, alone or followed at once by a pattern in parentheses")
     if opened and not rest.endswith(")"):
         raise ValueError("it must end with the closing parenthesis")
     content = rest[:-1].strip().replace("\\(", "(").replace("\\)", ")")
-    if tool.startswith("mcp__"):
-        tool = re.sub(r"[.:]", "_", tool)
     tool = _FORMER_NAMES.get(tool, tool)
     if content in ("", "*"):
         return Rule(tool, None)
     if "*" in tool:
         raise ValueError("a name with a wildcard takes no pattern")
-    if tool == "WebFetch" and not re.fullmatch(r"domain:\s*[^\s/]+", content):
-        raise ValueError("WebFetch takes a host, as in WebFetch(domain:example.com)")
-    if tool in _PATH_FAMILIES and content.startswith("!"):
-        raise ValueError("a path cannot be negated; write ./!name for a name that starts with '!'")
     if tool in _PATH_FAMILIES and len(re.findall(r"\*+", content)) > MAX_PATH_WILDCARDS:
         raise ValueError(f"a path may have at most {MAX_PATH_WILDCARDS} wildcards")
     return Rule(tool, content, root)
@@ -84,6 +91,24 @@ def rule_problem(text: str) -> str | None:
     except ValueError as error:
         return str(error)
     return None
+
+
+def grant_problem(rule: Rule) -> str | None:
+    """Why a well-formed rule can only restrict, or None."""
+    if rule.tool == "WebFetch" and rule.content and not re.fullmatch(r"domain:\s*[^\s/]+", rule.content):
+        return "WebFetch takes a host, as in WebFetch(domain:example.com)"
+    return None
+
+
+def listed_rules(behavior: str, texts: Sequence[str], root: str, destination: str | None) -> tuple[RuleText, ...]:
+    """One list of well-formed rules. A `!` rule makes an exception to those before it, and to no other list's."""
+    found = []
+    exceptions: tuple[str, ...] = ()
+    for text in reversed(texts):
+        if (rule := parse_rule(text)).negates:
+            exceptions += (str(rule.content)[1:],)
+        found.append(RuleText(behavior, text, root, destination, exceptions))
+    return tuple(reversed(found))
 
 
 def wildcard_match(pattern: str, text: str) -> bool:
@@ -123,6 +148,14 @@ def _plain_host(host: str) -> str:
     return host.rstrip(".")
 
 
+def _as_meant(tool: str, content: str) -> str:
+    """A restriction without the common slips that would make it stop nothing. An address stands for its whole host."""
+    if tool == "WebFetch":
+        address = re.sub(r"^(?:domain:|url:)?\s*(?:[\w*]+://)?", "", content).partition("/")[0]
+        return "domain:" + (address.partition(":")[0] if address.count(":") == 1 else address)
+    return content[:-2] + "*" if content.endswith(" :*") else content
+
+
 class RuleList:
     """The rules of one behavior, indexed by tool. It never changes, so sessions share it."""
 
@@ -134,7 +167,10 @@ class RuleList:
         self._scoped: dict[str, list[Rule]] = {}
         for rule in rules:
             tool = rule.tool
+            if rule.negates or (grants and grant_problem(rule)):
+                continue
             if rule.content is not None:
+                rule = rule if grants else rule._replace(content=_as_meant(tool, rule.content))
                 # Write(path) and its like restrict as Edit(path) does, but only Read and Edit grant a path.
                 self._scoped.setdefault(tool if grants else _PATH_FAMILIES.get(tool, tool), []).append(rule)
             elif "*" not in tool:
@@ -157,12 +193,15 @@ class RuleBook(NamedTuple):
     allow: RuleList
     ask: RuleList
     deny: RuleList
+    switches: frozenset[str]
 
 
 @lru_cache(maxsize=128)
 def index_rules(rules: tuple[RuleText, ...]) -> RuleBook:
     def of(behavior: str) -> RuleList:
-        chosen = (parse_rule(rule.text, rule.root) for rule in rules if rule.behavior == behavior)
-        return RuleList(chosen, grants=behavior == "allow")
+        chosen = (rule for rule in rules if rule.behavior == behavior)
+        parsed = (parse_rule(rule.text, rule.root)._replace(exceptions=rule.exceptions) for rule in chosen)
+        return RuleList(parsed, grants=behavior == "allow")
 
-    return RuleBook(*map(of, BEHAVIORS))
+    switches = frozenset(rule.text for rule in rules if rule.behavior == "switch")
+    return RuleBook(of("allow"), of("ask"), of("deny"), switches)

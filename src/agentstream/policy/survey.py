@@ -30,6 +30,13 @@ class Step(NamedTuple):
     """See `Effects.confined`."""
 
 
+def _may_hold_links(folder: str) -> bool:
+    try:
+        return any(entry.is_symlink() for entry in Budget().walk(folder, skipped=""))
+    except TooMany:
+        return True
+
+
 class Survey:
     """Iterating raises TooMany if there are more paths than a decision may look at."""
 
@@ -45,6 +52,8 @@ class Survey:
         self._visited = {cwd}
         self.lost = False
         """Whether it may be somewhere else altogether."""
+        self.vague = False
+        """Whether a file command is given a path that is only known when it runs."""
         self._wrote = False
         self._repositories: dict[str, Repository | None] = {}
 
@@ -73,7 +82,9 @@ class Survey:
             wanted += mentions(command.assignments) if self._restricted else []
             operands = self._touches(wanted, self._places)
             understood = effects.complete and not any(self._is_uncertain(each) for each in effects.accesses)
-        understood = understood and not any(each.use is Use.COMPARE and os.path.isdir(each.path) for each in operands)
+        understood = understood and not any(each.use is Use.FOLLOW and _may_hold_links(each.path) for each in operands)
+        paths = [*command.reads, *(each.word for each in effects.accesses if effects.confined and not each.use.changes)]
+        self.vague = self.vague or not all(word.known for word in paths)
         if program[0].text in ("cd", "pushd", "popd"):
             self._change_directory(command, program)
         return Step(command, words, operands, redirections, understood and words is not None, effects.confined)

@@ -48,6 +48,8 @@ class Script:
     """Whether it has control flow beyond lists and pipelines."""
     hides_program: bool = False
     """Whether the name of some program is only known when the script runs."""
+    disguises_program: bool = False
+    """Whether such a name is put together from pieces or by a glob, as ordinary scripts have no need to."""
 
     @property
     def plain(self) -> bool:
@@ -60,12 +62,14 @@ class Script:
 
 def parse_script(text: str) -> Script:
     # One call is parsed up to three times: to schedule it, to judge it, and to explain its status.
-    return _cached(text) if len(text) < 4096 else _Reader().read(text)
+    return (_short_scripts if len(text) < 4096 else _long_script)(text)
 
 
-@lru_cache(maxsize=64)
-def _cached(text: str) -> Script:
+def _read_script(text: str) -> Script:
     return _Reader().read(text)
+
+
+_short_scripts, _long_script = lru_cache(maxsize=64)(_read_script), lru_cache(maxsize=1)(_read_script)
 
 
 class _Reader:
@@ -176,8 +180,11 @@ class _Reader:
         if not command.words:
             return
         program = command.words[0]
-        if (program.glob and program.text not in ("[", "[[")) or UNKNOWN in program.text.rpartition("/")[2]:
+        name = program.text.rpartition("/")[2]
+        if name == UNKNOWN:
             self._script.hides_program = True
+        elif UNKNOWN in name or (program.glob and name not in ("[", "[[")):
+            self._script.disguises_program = True
         if program.text == "case":
             # tree-sitter has missed the keyword, as it does after `!`, and may end a substitution at a pattern's `)`.
             self._script.unreadable = "it cannot be parsed"

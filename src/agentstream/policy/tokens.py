@@ -5,6 +5,8 @@ lies between the tokens, and in them, is checked against bash's own rules, and a
 """
 
 import re
+import shlex
+import sys
 import time
 from collections.abc import Generator, Iterator
 from functools import cache
@@ -15,7 +17,8 @@ from agentstream.policy.words import UNKNOWN
 if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
-MAX_PARSE_SECONDS = 0.05
+MAX_PARSE_SECONDS = 0.02
+MAX_NODES = 20_000
 MAX_PIPES = 500
 COMPOUND = "a subshell, group, loop or condition"
 
@@ -32,8 +35,11 @@ _SEQUENCES = {"program", "list", "pipeline", "redirected_statement", *_SIMPLE_CO
 _OPERATOR = re.compile(rb"&&|\|\||;;&?|;&|\|&|&>>?|<<<|<<-?|<>|[<>]&-?|>>|>\||[;&|]|[<>](?!\()")
 # tree-sitter drops the dash of `python - <<END`.
 _LONE_DASH = re.compile(rb"[ \t]+-(?=[ \t])")
+# It also fails at `python <<END 2>&1 | tail`, but not at the same redirections in the other order.
+_LATE_MERGE = re.compile(rb"""\A(?P<command>[\w ./&;=-]+)(?P<heredoc> << ?(['"]?)\w+\3) 2>&1(?= \|)""")
 _DOUBLE_BRACKET = re.compile(rb"\[\[[ \t\n]")
 _BACKQUOTED = re.compile(r"\\.|`((?:[^`\\]++|\\.)*+)`", re.DOTALL)
+_CAT_HEREDOC = re.compile(r"""\$\(cat << ?(['"])(?P<name>\w+)\1\n(?P<text>.*\n)(?P=name)\n[ \t]*\)""", re.DOTALL)
 _DELIMITER = re.compile(r"""([\w.-]+)|\\([\w.-]+)|'([\w. -]+)'|"([\w. -]+)\"""")
 
 
@@ -73,12 +79,26 @@ def _parse(source: bytes) -> "Node":
     tree = parser.parse(lambda offset, _: source[offset : offset + 256] if time.thread_time() < deadline else b"")
     if time.thread_time() >= deadline:
         raise Unreadable("it takes too long to parse")
+    if tree.root_node.descendant_count > MAX_NODES:
+        raise Unreadable(f"it has more than {MAX_NODES:,} pieces of syntax")
     return tree.root_node
+
+
+def _quoted_text(substitution: str) -> str | None:
+    """The text of `$(cat <<'END' ... END)`, the usual way to pass a message of several lines. Nothing in it is run."""
+    match = _CAT_HEREDOC.fullmatch(substitution)
+    # In a substitution, bash also ends the text at a line such as `END)`.
+    if match is None or re.search(rf"^{match['name']}", match["text"], re.MULTILINE):
+        return None
+    # The bash 3.2 of macOS ends the substitution at a stray parenthesis, and expands what follows.
+    if sys.platform != "linux" and re.search(r'[$`"]', match["text"].partition(")")[2]):
+        return None
+    return match["text"].rstrip("\n")
 
 
 class Tokens:
     def __init__(self, source: bytes) -> None:
-        self._source = source
+        self._source = _LATE_MERGE.sub(rb"\g<command> 2>&1\g<heredoc>", source)
         self._position = 0
         self._after_word = False
         self._heredoc: tuple[bytes, bool] | None = None
@@ -209,8 +229,12 @@ class Tokens:
             if inner.type == "simple_expansion" and not re.fullmatch(r"\s*\$(\w+|[@*#?$!-])", text):
                 raise Unreadable("it cannot be parsed")
             # Inside quotes, tree-sitter counts the blanks before an expansion as part of it.
-            pieces += [self._source[start : inner.start_byte].decode(), text[: len(text) - len(text.lstrip())], UNKNOWN]
+            pieces += [self._source[start : inner.start_byte].decode(), text[: len(text) - len(text.lstrip())]]
             start = inner.end_byte
+            if inner.parent == node and node.type == "string" and (quoted := _quoted_text(text.lstrip())) is not None:
+                pieces.append(f'"{shlex.quote(quoted)}"')
+                continue
+            pieces.append(UNKNOWN)
             yield _SUBSTITUTED
             yield from self._scan(inner, inner.start_byte, inner.end_byte)
         masked = "".join(pieces) + self._source[start:end].decode()

@@ -12,6 +12,7 @@ from agentstream.policy.paths import Budget
 UNKNOWN = "\0"
 """Stands for a part of a word that is only known when the command runs."""
 MAX_BRACE_WORDS = 64
+MAX_PIECES = 10_000
 
 # Unquoted special characters are swapped for surrogates, which no command can hold, to tell them from quoted ones.
 _SPECIAL = "*?[]{},"
@@ -73,9 +74,10 @@ def read_word(source: str) -> list[Word] | None:
 
 
 def _unquote(source: str) -> str | None:
-    pieces, position = [], 0
+    pieces: list[str] = []
+    position = 0
     while position < len(source):
-        if (match := _PIECE.match(source, position)) is None:
+        if (match := _PIECE.match(source, position)) is None or len(pieces) == MAX_PIECES:
             return None
         position, kind = match.end(), match.lastgroup or ""
         piece = match[kind]

@@ -38,9 +38,12 @@ _SCRIPT_FLAGS = {
 _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 _HARMLESS_VARIABLE = re.compile(
     r"(LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|NO_COLOR|FORCE_COLOR|NODE_ENV|RUST_LOG|RUST_BACKTRACE"
-    r"|PYTHONUNBUFFERED|PYTHONDONTWRITEBYTECODE)=[\w.+-]*|TZ=\w+/\w+"
+    r"|CI|GOOS|GOARCH|GO111MODULE|CGO_ENABLED|PYTHONUNBUFFERED|PYTHONDONTWRITEBYTECODE)=[\w.+-]*|TZ=\w+/\w+"
 )
-_HARMLESS_WRAPPER = re.compile(r"timeout( -[sk] [\w.]+)* [\d.]+[smhd]? |time( -p)? |nice( -n \d+)? |nohup ", re.ASCII)
+_HARMLESS_WRAPPER = re.compile(
+    r"timeout( -[sk] [\w.]+)* [\d.]+[smhd]? |time( -p)? |nice( -n \d+)? |nohup |stdbuf( -[ioe][L0])+ |command (?!-)",
+    re.ASCII,
+)
 
 
 def program_name(word: Word) -> str:

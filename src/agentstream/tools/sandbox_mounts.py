@@ -20,7 +20,9 @@ _CREDENTIALS = (
     *(".vault-token", ".password-store", ".local/share/keyrings", ".config/anthropic", ".claude.json"),
 )
 # Commits must work, so of `.git` only what names programs is frozen.
-_FROZEN = (*(name for name in PROTECTED_NAMES if name != ".git"), ".git/config", ".git/config.worktree", ".git/hooks")
+_FROZEN = tuple(name for name in PROTECTED_NAMES if name != ".git")
+# Git fails if one of these is a folder; this content changes nothing. `commondir` says whose config and hooks count.
+_IDLE_GIT_FILES = {"commondir": b"./\n", "config.worktree": b"# Held for a sandbox.\n"}
 
 
 def problems_with_paths(settings: SandboxSettings) -> Iterator[str]:
@@ -47,7 +49,7 @@ def _ancestry(path: str) -> Iterator[str]:
 
 
 class Placeholders:
-    """Empty folders that stand where a frozen path does not exist, since only what exists can be mounted on.
+    """Empty folders and idle files that stand where a frozen path does not exist: only what exists can be mounted on.
 
     Removing one would unmount it in every sandbox, so each session that relies on one holds a shared lock on it.
     """
@@ -56,14 +58,22 @@ class Placeholders:
         self._held: dict[str, tuple[int, bool]] = {}
 
     def hold(self, path: str) -> None:
+        idle = _IDLE_GIT_FILES.get(os.path.basename(path)) if "/.git/" in path else None
         if missing := not os.path.lexists(path):
-            os.mkdir(path)
+            if idle is None:
+                os.mkdir(path)
+            else:
+                with open(path, "xb") as file:
+                    file.write(idle)
         if path in self._held:
             if not missing:
                 return
             os.close(self._held.pop(path)[0])
-        if os.path.isdir(path):
-            self._held[path] = (descriptor := os.open(path, os.O_RDONLY)), missing
+        # The last session to leave removes what can only be a placeholder, whoever has made it.
+        is_idle = idle is not None and os.path.isfile(path) and os.path.getsize(path) == len(idle)
+        if is_idle or os.path.isdir(path):
+            descriptor = os.open(path, os.O_RDONLY)
+            self._held[path] = descriptor, missing or is_idle or path.endswith("/.mcp.json")
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def release(self) -> None:
@@ -72,8 +82,33 @@ class Placeholders:
             with suppress(OSError):
                 if ours:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    os.rmdir(path)
+                    if os.path.isdir(path):
+                        os.rmdir(path)
+                    elif _content(path) == _IDLE_GIT_FILES.get(os.path.basename(path)):
+                        os.remove(path)
             os.close(descriptor)
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(64)
+
+
+def _git_controls(folder: str) -> Iterator[str]:
+    """What names the programs that git runs, in a repository and in its submodules and linked work trees."""
+    folders = [f"{folder}/.git"]
+    for git in folders:
+        if os.path.isfile(f"{git}/HEAD") or git == folders[0]:
+            if not os.path.isdir(git):
+                yield from filter(os.path.isfile, [git])
+                continue
+            is_linked = os.path.basename(os.path.dirname(git)) == "worktrees" and os.path.exists(f"{git}/gitdir")
+            yield from (f"{git}/{name}" for name in (*_IDLE_GIT_FILES, *(() if is_linked else ("config", "hooks"))))
+            holders = [f"{git}/modules", f"{git}/worktrees"]
+        else:
+            holders = [git]  # A submodule's name may have slashes.
+        for holder in holders:
+            folders += [entry.path for entry in Budget().entries(holder) if entry.is_dir(follow_symlinks=False)]
 
 
 class Layout:
@@ -100,12 +135,12 @@ class Layout:
         self._hidden = set(filter(os.path.exists, hidden))
 
         protected = [os.path.join(folder, name) for folder in {*self._writable, permissions.home} for name in _FROZEN]
-        protected += [path for folder in working if os.path.isfile(path := f"{folder}/.git")]
-        protected = [*filter(os.path.lexists, protected), f"{permissions.cwd}/.claude"]
-        protected += [f"{folder}/.git/hooks" for folder in working if os.path.isdir(f"{folder}/.git")]
+        protected = [*filter(os.path.lexists, protected), f"{permissions.cwd}/.claude", f"{permissions.cwd}/.mcp.json"]
+        protected += [path for folder in self._writable - {scratch} for path in _git_controls(folder)]
         if not is_within(permissions.cwd, permissions.config_dir):
             protected.append(permissions.config_dir)
         denied = self._regions(filesystem.get("denyWrite", ())) + permissions.restricted("deny", "Edit")
+        denied = [region for region in denied if not region.namesakes]
         self._frozen = self._matches(denied) | {*filter(None, map(resolve, protected))}
 
     def _absolute(self, path: str) -> str:
