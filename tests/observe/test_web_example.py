@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import runpy
@@ -5,7 +6,6 @@ import socket
 import threading
 from pathlib import Path
 
-import anyio
 import httpx2
 import pytest
 import uvicorn
@@ -42,12 +42,12 @@ async def test_a_run_is_streamed_as_events(model, site):
 async def test_when_the_browser_goes_away_no_further_request_or_command_starts(model, site, tmp_path):
     url, busy = site
     os.mkfifo(tmp_path / "pipe")
-    model.script(tool_use("Bash", command="sleep 100 > pipe"))
+    model.script(tool_use("Bash", command="{ touch started; sleep 100; } > pipe"))
     model.always(tool_use("Bash", command="touch later"))
-    async with httpx2.AsyncClient() as client, client.stream("POST", f"{url}/runs", json={"prompt": "go"}):
-        pipe = await anyio.open_file(tmp_path / "pipe")  # This returns once the command is running.
-    async with pipe:
-        assert await pipe.read() == ""  # And this, once it is dead.
+    with io.FileIO(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        async with httpx2.AsyncClient() as client, client.stream("POST", f"{url}/runs", json={"prompt": "go"}):
+            await eventually((tmp_path / "started").exists)
+        await eventually(lambda: pipe.read() == b"")  # It is None while the command lives.
     await eventually(lambda: not busy())
     assert len(model.requests) == 1 and not (tmp_path / "later").exists()
 
