@@ -12,7 +12,7 @@ from agentstream.engine.approval import Deferred, Refused, authorise
 from agentstream.engine.hooks import Outcome
 from agentstream.engine.services import AgentServices
 from agentstream.engine.turn import DEFERRED, HOOK_STOPPED
-from agentstream.runtime.tasks import gather
+from agentstream.runtime.tasks import gather, give_way
 from agentstream.tools.base import Output, Tool, ToolError
 from agentstream.tools.output import bounded
 from agentstream.tools.registry import canonical
@@ -47,7 +47,7 @@ async def run_tools(agent: Agent, calls: list[Json], broken_inputs: dict[str, st
         if problem := broken_inputs.get(answer.id):
             answer.output = error_output(f"The call was not run, because its input is incomplete: {problem}.")
 
-    await anyio.lowlevel.checkpoint()  # A reader who leaves on seeing a call must find it not begun.
+    await give_way()  # A reader who leaves on seeing a call must find it not begun.
     for batch in _batches(agent, answers):
         await _run_batch(agent, batch)
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 T = TypeVar("T")
 
@@ -37,6 +38,13 @@ def call_in_loop(loop: Any, function: Callable[[], object]) -> None:
         return
     with suppress(RuntimeError):
         (loop.call_soon_threadsafe if isinstance(loop, asyncio.AbstractEventLoop) else loop.run_sync_soon)(function)
+
+
+async def give_way() -> None:
+    """Let every task that has been woken run first."""
+    await anyio.lowlevel.checkpoint()
+    if not isinstance(running_loop(), asyncio.AbstractEventLoop):
+        await anyio.lowlevel.checkpoint()  # trio runs each round of tasks in any order.
 
 
 class Unfinished(Exception):
