@@ -199,6 +199,13 @@ def test_ordinary_work_runs_when_bash_is_allowed(project, command):
     assert project.bash(command, allow=["Bash"], deny=["Read(.env)", "Bash(sudo *)"]) == "ALLOW"
 
 
+def test_ripgrep_runs_in_a_large_project_whose_denied_files_are_hidden(project):
+    for number in range(5001):
+        (project.cwd / f"sub/{number}").touch()
+    assert project.bash("rg WORD", deny=["Read(./.env)", "Read(**/.env.*)"]) == "ALLOW"
+    assert project.bash("rg WORD", deny=["Read(*.pem)"]) == "ASK"
+
+
 def test_an_unparsed_script_that_names_a_denied_file_asks(project):
     assert project.bash("cat <<E|cat .e'n'v\na\nE", allow=["Bash"], deny=["Read(./.env)"]) == "ASK"
 

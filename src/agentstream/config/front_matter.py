@@ -13,11 +13,11 @@ from agentstream.config.files import BadFile, as_text
 from agentstream.wire.json import clean, decode
 
 _LIMIT = 32_000
-_OPENING = re.compile(r"(?:[ \t]*\n)*+([ \t]*)---+[ \t]*\n")
+_OPENING = re.compile(r"(?>(?:[ \t]*\n)*)([ \t]*)---+[ \t]*\n")
 _KEY = re.compile(r"""([ \t]*+)["']?([A-Za-z][\w-]*+)["']?[ \t]*+:(?!//)(.*)""")
 _BLOCK = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
-_QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*+)"|'((?:[^']|'')*+)')\s*+(?:#.*)?""", re.DOTALL)
-_LIST_TOKEN = re.compile(r"""(?<![^\s,])(?:"(?:[^"\\]|\\.)*+"|'[^']*+')|(?<!\S)#.*|[^][(){},"'\s]+|[\s\S]""")
+_QUOTED = re.compile(r"""(?:"((?>(?:[^"\\]|\\.)*))"|'((?>(?:[^']|'')*))')\s*+(?:#.*)?""", re.DOTALL)
+_LIST_TOKEN = re.compile(r"""(?<![^\s,])(?:"(?>(?:[^"\\]|\\.)*)"|'[^']*+')|(?<!\S)#.*|[^][(){},"'\s]+|[\s\S]""")
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 # A slip in one of these must not pass for more description: the limit that it sets would be lost.
 _GUARDS = {"tools", "disallowedtools", "allowedtools", "permissionmode", "maxturns", "disablemodelinvocation", "paths"}

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from agentstream.config.resolved import Prompt
 
-_SNIPPET = re.compile(r"^```![ \t]*\n((?:(?!```).*\n)*+)```|(?<!\S)!`([^`\n]+)`", re.MULTILINE)
+_SNIPPET = re.compile(r"^```![ \t]*\n((?>(?:(?!```).*\n)*))```|(?<!\S)!`([^`\n]+)`", re.MULTILINE)
 _PLACEHOLDER = re.compile(r"(\\?)\$(?:ARGUMENTS\[(\d{1,4})\]|ARGUMENTS\b|(\d{1,4})(?!\w)|\{(CLAUDE_SKILL_DIR)\})")
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _HARMLESS = re.compile(r"[\w@%+=:,./ -]*")

@@ -74,6 +74,10 @@ def touch(path: str, use: Use, reaches: Callable[[str], bool] | None = None) -> 
     return Touch(normalise(path), resolve(path), use, reaches)
 
 
+def is_visible(path: str) -> bool:
+    return "/." not in f"/{path}"
+
+
 class FileJudge:
     """Lives for one decision, so that what it learns of the file system cannot go stale."""
 
@@ -116,6 +120,9 @@ class FileJudge:
         folder = each.path
         candidates = [region for region in self._regions(behavior, each.use) if region.overlaps(folder)]
         candidates = [region for region in candidates if not (region.namesakes and each.use.changes)]
+        if each.reaches is is_visible:
+            # No need to look through a large project for what the search would pass over.
+            candidates = [region for region in candidates if is_visible(region.pattern.rstrip("/").rpartition("/")[2])]
         # A rule without a pattern needs no search.
         named = [region.anchor for region in candidates if not region.pattern and os.path.lexists(region.anchor)]
         walked = self._budget.walk(folder) if any(region.pattern for region in candidates) else ()

@@ -82,12 +82,12 @@ def _sed_grammar() -> str:
 
     def regex(end: str) -> str:
         # Versions of sed differ over a delimiter or backslash in brackets, so there must be none.
-        return rf"(?:[^\\\[\n{end}]|\\[^\nc]|\[\^?+(?:[^\]\[\\\n{end}]|\[:[a-z]+:\])++\])*+"
+        return rf"(?>(?:[^\\\[\n{end}]|\\[^\nc]|\[\^?+(?>(?:[^\]\[\\\n{end}]|\[:[a-z]+:\])+)\])*)"
 
     address = rf"(?:[0-9]+(?:~[0-9]+)?|\$|/{regex('/')}/)"
-    replace = "|".join(rf"s[{end}]{regex(end)}[{end}](?:[^\\\n{end}]|\\[^\n])*+[{end}][gpiI0-9]*" for end in "/|#,")
+    replace = "|".join(rf"s[{end}]{regex(end)}[{end}](?>(?:[^\\\n{end}]|\\[^\n])*)[{end}][gpiI0-9]*" for end in "/|#,")
     command = rf" *+(?:{address}(?:,(?:{address}|\+[0-9]+))? *+!?)?(?:[pdq=]|{replace}) *+"
-    return rf"(?:{command}(?:[;\n]|\Z))++"
+    return rf"(?>(?:{command}(?:[;\n]|\Z))+)"
 
 
 def effects_of(words: list[Word], *, piped: bool) -> Effects:
@@ -221,7 +221,7 @@ def _printf(arguments: list[Word]) -> list[Access] | None:
     if (
         not arguments
         or not arguments[0].literal
-        or not re.fullmatch(r"(?!-)(?:[^%]|%[-0-9.]*[sdfx%])*+", arguments[0].text)
+        or not re.fullmatch(r"(?!-)(?>(?:[^%]|%[-0-9.]*[sdfx%])*)", arguments[0].text)
     ):
         return None
     return _text(arguments)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from agentstream.policy.effects import HERE, Access, using
-from agentstream.policy.files import Use
+from agentstream.policy.files import Use, is_visible
 from agentstream.policy.flags import Arguments, read_flags
 from agentstream.policy.words import Word
 
@@ -66,7 +66,7 @@ def _ripgrep_reach(given: Arguments) -> _Reach:
     # A glob or a type brings hidden files back in.
     if globs:
         return _named(globs)
-    return None if given.has("-u -. --hidden --no-ignore") else lambda path: "/." not in f"/{path}"
+    return None if given.has("-u -. --hidden --no-ignore") else is_visible
 
 
 def _named(globs: list[str]) -> _Reach:

@@ -38,7 +38,7 @@ _LONE_DASH = re.compile(rb"[ \t]+-(?=[ \t])")
 # It also fails at `python <<END 2>&1 | tail`, but not at the same redirections in the other order.
 _LATE_MERGE = re.compile(rb"""\A(?P<command>[\w ./&;=-]+)(?P<heredoc> << ?(['"]?)\w+\3) 2>&1(?= \|)""")
 _DOUBLE_BRACKET = re.compile(rb"\[\[[ \t\n]")
-_BACKQUOTED = re.compile(r"\\.|`((?:[^`\\]++|\\.)*+)`", re.DOTALL)
+_BACKQUOTED = re.compile(r"\\.|`((?>(?:[^`\\]++|\\.)*))`", re.DOTALL)
 _CAT_HEREDOC = re.compile(r"""\$\(cat << ?(['"])(?P<name>\w+)\1\n(?P<text>.*\n)(?P=name)\n[ \t]*\)""", re.DOTALL)
 _DELIMITER = re.compile(r"""([\w.-]+)|\\([\w.-]+)|'([\w. -]+)'|"([\w. -]+)\"""")
 

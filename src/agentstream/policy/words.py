@@ -22,12 +22,13 @@ _UNMARK = str.maketrans("".join(_MARKS), _SPECIAL)
 
 _SIMPLE = re.compile(r"[\w./:=+%@^-]+")
 _LONE_DOLLAR = r"\$(?![\w{(\[@*#?$!-]|\\\n)"
+# Before Python 3.11.5, a possessive quantifier on a group can match wrongly, so atomic groups stand in for them.
 _PIECE = re.compile(
-    rf"""(?P<bare>(?:[^ \t\n'"\\$`|&;<>()]++|{_LONE_DOLLAR}(?!['"]))++)
+    rf"""(?P<bare>(?>(?:[^ \t\n'"\\$`|&;<>()]++|{_LONE_DOLLAR}(?!['"]))+))
     |\\(?P<escaped>.)
     |'(?P<single>[^']*)'
-    |"(?P<double>(?:[^"\\$`]++|\\.|{_LONE_DOLLAR})*+)"
-    |\$'(?P<ansi>(?:[^'\\]++|\\.)*+)'""",
+    |"(?P<double>(?>(?:[^"\\$`]++|\\.|{_LONE_DOLLAR})*))"
+    |\$'(?P<ansi>(?>(?:[^'\\]++|\\.)*))'""",
     re.VERBOSE | re.DOTALL,
 )
 _ANSI_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
