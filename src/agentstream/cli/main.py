@@ -1,14 +1,11 @@
 """The entry point: arguments, subcommands, and what is said when they are wrong."""
 
 import argparse
-import atexit
 import gc
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
 from agentstream.cli.stdio import complain, prepare_streams
 from agentstream.errors import ClaudeSDKError, ConfigurationError
@@ -47,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = 0 if arguments else 1
         else:
             _catch_misspelling(arguments)
-            _run(_parser().values(arguments))
+            status = _run(_parser().values(arguments))
         sys.stdout.flush()
     except ClaudeSDKError as error:
         complain(str(error))
@@ -73,20 +70,14 @@ def _catch_misspelling(arguments: list[str]) -> None:
             raise ConfigurationError(f"Did you mean `agentstream {meant}`? To send this as a prompt, add -p.")
 
 
-def _run(values: Json) -> NoReturn:
+def _run(values: Json) -> int:
     # Searching the imported modules for garbage as they load would be a tenth of a short run.
     gc.set_threshold(100_000)
     from agentstream.cli.run import run
 
-    _leave(run(values))
-
-
-def _leave(status: int) -> NoReturn:
-    """Do what Python does at exit, short of freeing every module, which would be another twentieth."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    os._exit(status)
+    status = run(values)
+    gc.freeze()  # Python would search them all again as it exits.
+    return status
 
 
 def _description() -> str:
