@@ -88,7 +88,8 @@ async def test_workload_identity_matches_the_anthropic_package(model, identity, 
         if value:
             monkeypatch.setenv(name, value)
     with anthropic.Anthropic() as client:
-        client.messages.create(model="m", max_tokens=1, messages=[], stream=True).close()
+        betas = {"anthropic-beta": "thinking-display-updates-2026-08-18"}
+        client.messages.create(model="m", max_tokens=1, messages=[], stream=True, extra_headers=betas).close()
     our_exchange, ours, their_exchange, theirs = identity.seen
     assert (our_exchange.path, our_exchange.body) == (their_exchange.path, their_exchange.body)
     assert our_exchange.headers["anthropic-beta"] == their_exchange.headers["anthropic-beta"]

@@ -167,3 +167,9 @@ async def test_a_reply_that_missed_its_schema_is_paid_for_and_asked_for_again(mo
     messages = await collect("go", model.options())
     assert messages[-1].is_error and not said(messages)
     assert len(model.requests) == len(system_data("model_request", messages)) == 3
+
+
+async def test_several_fallback_models_are_tried_in_order(model):
+    model.always(http_error(404))
+    await collect("go", model.options(fallback_model="sonnet, haiku,sonnet"))
+    assert [r["model"] for r in model.requests] == ["claude-opus-5-6", "claude-sonnet-5-6", "claude-haiku-5-5"]

@@ -11,6 +11,7 @@ from agentstream.testing import http_error, raw, reply, text, thinking, tool_use
 from agentstream.testing.events import events_of
 
 ADAPTIVE = {"type": "adaptive"}
+UPDATES = {**ADAPTIVE, "display": "updates"}
 OFF = {"type": "disabled"}
 
 
@@ -27,11 +28,11 @@ async def request_for(model, /, **options):
 @pytest.mark.parametrize(
     ("options", "max_tokens", "sent", "effort"),
     [
-        ({}, 128_000, ADAPTIVE, "medium"),
-        ({"model": "claude-opus-4-7"}, 64_000, ADAPTIVE, "xhigh"),
+        ({}, 128_000, UPDATES, "medium"),
+        ({"model": "claude-opus-4-7"}, 64_000, UPDATES, "xhigh"),
         ({"model": "claude-opus-4-5", "effort": "max"}, 32_000, budget(31_999), "high"),
-        ({"model": "claude-sonnet-4-6", "effort": "xhigh"}, 32_000, ADAPTIVE, "high"),
-        ({"model": "claude-sonnet-4-6", "thinking": budget(2000), "effort": "max"}, 32_000, ADAPTIVE, "max"),
+        ({"model": "claude-sonnet-4-6", "effort": "xhigh"}, 32_000, UPDATES, "high"),
+        ({"model": "claude-sonnet-4-6", "thinking": budget(2000), "effort": "max"}, 32_000, UPDATES, "max"),
         ({"model": "claude-sonnet-4-6", "max_thinking_tokens": 0}, 32_000, OFF, "high"),
         ({"model": "claude-haiku-4-5", "thinking": ADAPTIVE, "effort": "low"}, 32_000, budget(31_999), None),
         ({"model": "claude-sonnet-4-20250514"}, 32_000, budget(31_999), None),
@@ -43,9 +44,14 @@ async def request_for(model, /, **options):
             budget(63_999),
             None,
         ),
-        ({"model": "opus", "thinking": OFF}, 128_000, ADAPTIVE, "medium"),
+        ({"model": "opus", "thinking": OFF}, 128_000, UPDATES, "medium"),
         ({"model": "haiku", "thinking": OFF, "effort": "max"}, 128_000, OFF, "high"),
         ({"model": "claude-sonnet-5-5", "thinking": OFF}, 128_000, {"type": "between_tools"}, "medium"),
+        ({"model": "claude-sonnet-4-6", "thinking": OFF, "effort": "max"}, 32_000, OFF, "max"),
+        ({"effort": "max", "env": {"CLAUDE_CODE_EFFORT_LEVEL": "low"}}, 128_000, UPDATES, "low"),
+        ({"env": {"CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS": "1", "API_TIMEOUT_MS": "0"}}, 128_000, ADAPTIVE, "medium"),
+        ({"env": {"CLAUDE_CODE_DISABLE_THINKING": "1"}}, 128_000, None, "medium"),
+        ({"env": {"CLAUDE_CODE_EXTRA_BODY": '{"max_tokens": 77}'}}, 77, UPDATES, "medium"),
         ({"model": "qwen"}, 32_000, ADAPTIVE, "high"),
         ({"model": "glm", "thinking": OFF}, 32_000, None, "high"),
     ],
@@ -64,7 +70,9 @@ async def test_headers(model):
     }
     request = await request_for(model, env=env, client_app="shop/1.0", task_budget={"total": 50_000})
     assert request.headers["x-team"] == "a: b"
-    assert request.headers["anthropic-beta"] == "one,two,task-budgets-2026-03-13,three"
+    assert (
+        request.headers["anthropic-beta"] == "one,two,thinking-display-updates-2026-08-18,task-budgets-2026-03-13,three"
+    )
     assert request.headers["anthropic-version"] == "2023-06-01"
     assert request.headers["x-api-key"] == "scripted-key" and "authorization" not in request.headers
     assert "shop/1.0" in request.headers["user-agent"]
@@ -83,6 +91,7 @@ async def test_extra_body_adds_merges_and_removes(model):
     [
         ({"extra_body": {"messages": []}}, "messages"),
         ({"extra_body": {"a": object()}}, "extra_body"),
+        ({"env": {"CLAUDE_CODE_EXTRA_BODY": "[1]"}}, "CLAUDE_CODE_EXTRA_BODY"),
         ({"client_app": "a\nb"}, "client_app"),
         ({"env": {"API_TIMEOUT_MS": "soon"}}, "API_TIMEOUT_MS"),
         ({"env": {"CLAUDE_CODE_MAX_RETRIES": "-1"}}, "CLAUDE_CODE_MAX_RETRIES"),
@@ -177,6 +186,7 @@ def test_listed_models():
         ({"model": "claude-sonnet-4-6"}, 200_000),
         ({"model": "claude-sonnet-4-6[1m]"}, 1_000_000),
         ({"model": "claude-sonnet-4-6", "betas": ["context-1m-2025-08-07"]}, 1_000_000),
+        ({"model": "claude-haiku-4-5", "betas": ["context-1m-2025-08-07"]}, 200_000),
         ({"model": "claude-sonnet-4-6", "env": {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": "90000"}}, 90_000),
     ],
 )
@@ -184,7 +194,7 @@ async def test_windows(model, options, window):
     model.script(text("done"))
     result = (await collect("go", model.options(**options)))[-1]
     assert result.model_usage[options["model"]]["contextWindow"] == window
-    assert model.requests[0]["model"] == "claude-sonnet-4-6"
+    assert model.requests[0]["model"] == options["model"].removesuffix("[1m]")
 
 
 WRITES = {"cache_creation_input_tokens": 3000, "cache_creation": {"ephemeral_1h_input_tokens": 1000}}

@@ -4,19 +4,17 @@ from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache
 
-from agentstream.errors import ConfigurationError
 from agentstream.model.catalog import EFFORTS, MILLION, ModelSpec
 from agentstream.model.exchange import Request
 from agentstream.model.failures import Fault
 from agentstream.model.history import History
-from agentstream.model.variables import is_on, whole_number
+from agentstream.model.variables import extra_body, is_on, provider_name, whole_number
 from agentstream.types import ClaudeAgentOptions
-from agentstream.wire.json import Json, clean, decode, encode, text_block
+from agentstream.wire.json import Json, decode, encode, text_block
 
 LONG_CONTEXT_BETA = "context-1m-2025-08-07"
 LEAST_THINKING = 1024
 MODEST_MAX_TOKENS = 4096
-_OURS = {"model", "messages", "system", "tools", "stream"}
 _UNSIGNED = b'"signature":""'
 _PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking")
 
@@ -30,17 +28,26 @@ class Remedy(Enum):
 class Composer:
     """Writes the requests of one session, and learns from a refusal what its server cannot take."""
 
-    __slots__ = ("_betas", "_marker", "_max_tokens", "_modest", "_options", "_plain", "_thinking")
+    __slots__ = (
+        "_betas",
+        "_display",
+        "_effort",
+        "_extra",
+        "_marker",
+        "_max_tokens",
+        "_modest",
+        "_options",
+        "_plain",
+        "_thinking",
+    )
 
     def __init__(self, options: ClaudeAgentOptions, env: Mapping[str, str]) -> None:
         self._options = options
-        if clashes := options.extra_body.keys() & _OURS:
-            raise ConfigurationError(f"extra_body cannot set {', '.join(sorted(clashes))}: the engine writes that")
-        if options.extra_body:
-            try:
-                encode(clean(options.extra_body))
-            except TypeError as error:
-                raise ConfigurationError(f"extra_body is not JSON: {error}") from None
+        self._extra = extra_body(options, env)
+        self._effort = level if (level := env.get("CLAUDE_CODE_EFFORT_LEVEL", "").lower()) in EFFORTS else None
+        # Newer models put their notes between tool calls in thinking blocks, which are empty unless this is asked for.
+        takes_betas = provider_name(env) == "firstParty" and not is_on(env, "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS")
+        self._display = {"display": "updates"} if takes_betas else {}
         named = env.get("ANTHROPIC_BETAS", "").replace(",", " ").split()
         self._betas: list[str] = [*options.betas, *named]
         self._max_tokens = whole_number(env, "CLAUDE_CODE_MAX_OUTPUT_TOKENS")
@@ -64,17 +71,19 @@ class Composer:
         max_tokens = min(self._max_tokens or spec.max_tokens, spec.output_cap)
         if self._modest and not spec.claude:
             max_tokens = min(max_tokens, MODEST_MAX_TOKENS)
-        fields: Json = {"max_tokens": self._options.extra_body.get("max_tokens", max_tokens)}
+        fields: Json = {"max_tokens": self._extra.get("max_tokens") or max_tokens}
         betas = list(self._betas)
         output: Json = {}
         thinking = self._thinking_for(spec, fields["max_tokens"])
-        if thinking and Remedy.NO_THINKING not in remedies:
+        if thinking and Remedy.NO_THINKING not in remedies and "thinking" not in self._extra:
             fields["thinking"] = thinking
             if "budget_tokens" in thinking:
                 betas.append("interleaved-thinking-2025-05-14")
+            if thinking.get("display") == "updates":
+                betas.append("thinking-display-updates-2026-08-18")
         if spec.efforts:
-            off = thinking is not None and thinking["type"] == spec.thinking_off
-            output["effort"] = _effort(request.effort or self._options.effort, spec, off)
+            off = thinking is not None and thinking["type"] == spec.thinking_off and spec.thinks_above_high
+            output["effort"] = _effort(self._effort or request.effort or self._options.effort, spec, off)
         if (budget := self._options.task_budget) and spec.claude:
             output["task_budget"] = {"type": "tokens", "total": budget["total"]}
             betas.append("task-budgets-2026-03-13")
@@ -84,11 +93,11 @@ class Composer:
             betas.append(LONG_CONTEXT_BETA)
         if request.tools_off and request.prefix.tools:
             fields["tool_choice"] = {"type": "none"}
-        for key, value in self._options.extra_body.items():
+        for key, value in self._extra.items():
             if value is None:
                 fields.pop(key, None)
             else:
-                fields[key] = clean({**output, **value} if key == "output_config" else value)
+                fields[key] = {**output, **value} if key == "output_config" else value
         return fields, betas
 
     def _thinking_for(self, spec: ModelSpec, max_tokens: int) -> Json | None:
@@ -101,7 +110,7 @@ class Composer:
                 return None
         display = {"display": wanted["display"]} if wanted.get("display") else {}
         if spec.adaptive:
-            return {"type": "adaptive", **display}
+            return {"type": "adaptive", **(self._display if spec.claude else {}), **display}
         budget = min(max(wanted.get("budget_tokens", max_tokens), LEAST_THINKING), max_tokens - 1)
         return {"type": "enabled", "budget_tokens": budget, **display} if budget >= LEAST_THINKING else None
 
@@ -158,11 +167,11 @@ def _wanted_thinking(options: ClaudeAgentOptions, env: Mapping[str, str]) -> Jso
     return {"type": "enabled", "budget_tokens": budget} if budget else {"type": "disabled"}
 
 
-def _effort(wanted: str | int | None, spec: ModelSpec, thinking_off: bool) -> str:
+def _effort(wanted: str | int | None, spec: ModelSpec, capped: bool) -> str:
     if isinstance(wanted, int):
         wanted = EFFORTS[min(max(wanted - 1, 0) // 20, len(EFFORTS) - 1)]
     effort = wanted or spec.effort
-    return "high" if effort not in spec.efforts or (thinking_off and effort in ("xhigh", "max")) else effort
+    return "high" if effort not in spec.efforts or (capped and effort in ("xhigh", "max")) else effort
 
 
 @lru_cache(maxsize=32)

@@ -11,7 +11,7 @@ from agentstream.config.resolved import Config
 from agentstream.errors import ConfigurationError
 from agentstream.model.attempt import Watcher, attempt
 from agentstream.model.body import Composer, Remedy
-from agentstream.model.catalog import MILLION, ModelSpec, describe_model, resolve_model
+from agentstream.model.catalog import ModelSpec, describe_model, resolve_fallbacks, resolve_model
 from agentstream.model.credentials import KeyHelper, Static, is_header_value, redacted
 from agentstream.model.exchange import Listener, Reply, Request
 from agentstream.model.failures import LONGEST_STATED_WAIT, Fault
@@ -45,9 +45,9 @@ class ModelClient:
             self._credential = KeyHelper(config, children, provider.helper_headers)
         retries = whole_number(env, "CLAUDE_CODE_MAX_RETRIES", least=0)
         self._retries = RETRIES if retries is None else retries
-        self._idle_seconds = min((whole_number(env, "API_TIMEOUT_MS") or math.inf) / 1000, IDLE_SECONDS)
+        self._idle_seconds = min((whole_number(env, "API_TIMEOUT_MS", least=0) or math.inf) / 1000, IDLE_SECONDS)
         self._window = whole_number(env, "CLAUDE_CODE_MAX_CONTEXT_TOKENS")
-        self._fallback = options.fallback_model and resolve_model(options.fallback_model, env)
+        self._fallbacks = resolve_fallbacks(options.fallback_model, env)
         self._prices = {resolve_model(name, env): prices for name, prices in options.prices.items()} | options.prices
         self._user_agent = f"agentstream/{__version__}"
         if app := options.client_app or env.get("CLAUDE_AGENT_SDK_CLIENT_APP"):
@@ -63,7 +63,7 @@ class ModelClient:
 
             account = provider.endpoint.base, self._credential.identity
             self._admission = admission.Admission(options, account, self._composer)
-            for model in filter(None, (resolve_model(config.model, env), self._fallback)):
+            for model in (resolve_model(config.model, env), *self._fallbacks):
                 self._admission.require_price(self.spec(model))
 
     def spec(self, model: str) -> ModelSpec:
@@ -71,7 +71,7 @@ class ModelClient:
         if self._prices and (prices := self._prices.get(model) or self._prices.get(spec.canonical)):
             spec = spec._replace(prices=prices, cost_basis="caller")
         if self._window or self._composer.long_context:
-            spec = spec._replace(window=self._window or MILLION)
+            spec = spec._replace(window=self._window or max(spec.window, spec.widest))
         return spec
 
     def web_search_tool(self, model: str) -> Json | None:
@@ -120,7 +120,7 @@ class ModelClient:
                 listener.notice(fault.rate_limit_frame(wait if stated is None and again else stated))
             overloads += fault.status == 529
             if self._falls_back(fault, request, listener, overloads >= OVERLOADS_BEFORE_FALLBACK or not again):
-                retries = 0
+                retries = overloads = 0
                 continue
             if not again:
                 raise fault.final(attempts)
@@ -166,7 +166,9 @@ class ModelClient:
         return actual if actual.canonical != asked.canonical and (actual.claude or asked.claude) else asked
 
     def _falls_back(self, fault: Fault, request: Request, listener: Listener, out_of_patience: bool) -> bool:
-        if not self._fallback or self._fallback == request.model or fault.status is None:
+        names = self._fallbacks
+        untried = names[names.index(request.model) + 1 :] if request.model in names else names
+        if not untried or fault.status is None:
             return False
         if fault.status == 529:
             trigger = "overloaded" if out_of_patience else None
@@ -174,10 +176,10 @@ class ModelClient:
             failed = fault.status >= 500 and fault.error == "server_error"
             trigger = "server_error" if failed else "model_not_found" if fault.error == "model_not_found" else None
         if trigger:
-            models = {"original_model": request.model, "fallback_model": self._fallback}
-            content = f"{self._fallback} takes over from {request.model}: {fault.message}"
+            models = {"original_model": request.model, "fallback_model": untried[0]}
+            content = f"{untried[0]} takes over from {request.model}: {fault.message}"
             listener.notice(
                 {"type": "system", "subtype": "model_fallback", "trigger": trigger, **models, "content": content}
             )
-            request.model = self._fallback
+            request.model = untried[0]
         return trigger is not None

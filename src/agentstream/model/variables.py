@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from agentstream.errors import ConfigurationError
+from agentstream.types import ClaudeAgentOptions
+from agentstream.wire.json import Json, clean, decode
 
 PROVIDER_SWITCHES = {
     "CLAUDE_CODE_USE_MANTLE": "mantle",
@@ -11,6 +13,7 @@ PROVIDER_SWITCHES = {
     "CLAUDE_CODE_USE_FOUNDRY": "foundry",
     "CLAUDE_CODE_USE_ANTHROPIC_AWS": "anthropicAws",
 }
+_OUR_FIELDS = {"model", "messages", "system", "tools", "stream"}
 
 
 def is_on(env: Mapping[str, str], name: str) -> bool:
@@ -32,3 +35,18 @@ def provider_name(env: Mapping[str, str]) -> str:
         if is_on(env, switch):
             return name
     return "firstParty"
+
+
+def extra_body(options: ClaudeAgentOptions, env: Mapping[str, str]) -> Json:
+    """The fields that the caller adds to every request. One that is None is taken out."""
+    fields: Json = {"thinking": None} if is_on(env, "CLAUDE_CODE_DISABLE_THINKING") else {}
+    try:
+        if text := env.get("CLAUDE_CODE_EXTRA_BODY"):
+            fields.update(decode(text))
+        if options.extra_body:
+            fields |= clean(options.extra_body)
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"extra_body and CLAUDE_CODE_EXTRA_BODY must be JSON objects: {error}") from None
+    if clashes := fields.keys() & _OUR_FIELDS:
+        raise ConfigurationError(f"extra_body cannot set {', '.join(sorted(clashes))}: the engine writes that")
+    return fields
