@@ -50,7 +50,8 @@ async def run_fleet(agents, files=None, budget=None, limited=False):
     endings = await asyncio.gather(*map(agent, range(agents)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
     counts = {ending: endings.count(ending) for ending in sorted(set(endings))}
-    print(json.dumps({**counts, "seconds": round(time.monotonic() - started, 1), "peak_mb": round(peak)}))
+    times = {"seconds": round(time.monotonic() - started, 1), "cpu_seconds": round(time.process_time(), 1)}
+    print(json.dumps({**counts, **times, "peak_mb": round(peak)}))
 
 
 def next_step(request):
@@ -111,7 +112,7 @@ def billed_with_one_dollar(agents, seed):
         return reply(next_step(request), usage=usage, stop_reason=cut, delay=chance.random() / 50)
 
     outcome = measure(respond, agents=agents, budget=1.0)
-    assert outcome.keys() <= {"right", "budget_exhausted", "seconds", "peak_mb"}, outcome
+    assert outcome.keys() <= {"right", "budget_exhausted", "seconds", "cpu_seconds", "peak_mb"}, outcome
     return billed
 
 

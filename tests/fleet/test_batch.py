@@ -65,6 +65,8 @@ async def test_a_rerun_does_only_what_is_left(model, results):
 
     report = await run_batch([*jobs, Job("new")], "out", options=model.options())
     assert ([each.status for each in report.results], len(model.requests)) == (["success", "failed", "success"], 4)
+    with pytest.raises(ConfigurationError, match="Jobs of this batch began in"):
+        await run_batch(jobs, "out", options=model.options(cwd="out"), retry_failed=True)
     await run_batch(jobs, "out", options=model.options(), retry_failed=True)
     assert (len(model.requests), model.requests[-1].turn) == (5, 1)
     assert {name: line["result"] for name, line in results("out").items()} == {"1": "fine", "2": "flaky", "3": "new"}
@@ -90,10 +92,12 @@ async def test_a_budget_counts_runs_that_had_none(model):
     assert (report.results[0].status, len(model.requests)) == ("over_budget", 1)
 
 
-async def test_a_jobs_own_limit_is_a_failure(model):
+async def test_a_jobs_own_limit_is_a_failure_and_covers_all_its_attempts(model):
     model.always(reply(tool_use("Glob", pattern="*"), usage=COSTLY))
-    report = await run_batch([Job("a", options={"max_budget_usd": 0.01})], "out", options=model.options(), budget_usd=9)
-    assert report.results[0].status == "failed"
+    for limit, requests in (0.01, 1), (0.01, 1), (0.05, 3):
+        jobs = [Job("a", options={"max_budget_usd": limit})]
+        report = await run_batch(jobs, "out", options=model.options(), budget_usd=9, retry_failed=True)
+        assert (report.results[0].status, len(model.requests)) == ("failed", requests)
 
 
 async def test_a_job_whose_transcript_is_gone_is_not_started_over(model, home):
@@ -167,9 +171,16 @@ async def test_a_bad_line_is_named_before_any_request(model, line, complaint):
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \n\n", "\n\ufeff"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, ending):
-    lines = ['{"prompt": "a\u2028é", "model": null}', '{"id": 7.0, "prompt": "b", "options": {"max_turns": 2}}']
+    lines = ['{"prompt": "a\u2028é", "model": null}', '{"id": 7.0, "prompt": "b", "options": {"max_turns": 2.0}}']
     (path := tmp_path / "jobs.jsonl").write_text("\ufeff" + ending.join(lines), newline="")
     assert read_jobs(path) == [Job("a\u2028é", "1"), Job("b", "7", {"max_turns": 2})]
+
+
+@pytest.mark.parametrize(("data", "complaint"), [(b"\n", "no jobs"), (b"[\n{}\n]", "array"), (b"\xff\xfe{", "UTF-8")])
+def test_a_file_of_another_kind_is_named_as_such(tmp_path, data, complaint):
+    (path := tmp_path / "jobs.jsonl").write_bytes(data)
+    with pytest.raises(ConfigurationError, match=complaint):
+        read_jobs(path)
 
 
 def test_any_line_is_a_job_or_a_clear_error(tmp_path):

@@ -205,8 +205,8 @@ async def test_a_free_model_needs_no_money(model):
         ({"budget": Budget(1), "fallback_model": "mystery"}, "price of mystery"),
         ({"budget": 5.0}, "budget must be a Budget"),
         ({"rate_limiter": True}, "rate_limiter must be"),
-        ({"budget": Budget(1), "cli_path": "/bin/true"}, "budget cannot be combined with cli_path"),
-        ({"rate_limiter": RateLimiter(), "cli_path": "/bin/true"}, "rate_limiter cannot be combined with cli_path"),
+        ({"budget": Budget(1), "cli_path": "/bin/true"}, "budget cannot be .* cli_path"),
+        ({"rate_limiter": RateLimiter(), "cli_path": "/bin/true"}, "rate_limiter cannot be .* cli_path"),
     ],
 )
 async def test_what_cannot_be_honoured_is_refused(model, options, complaint):

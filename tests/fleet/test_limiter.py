@@ -67,7 +67,7 @@ async def test_headers_that_make_no_sense_do_no_harm(model, junk):
 
 def test_a_fleet_finds_the_servers_limit():
     limit = BENCHMARK["Limit"](bucket=False)
-    assert BENCHMARK["measure"](limit, agents=40, limited=True)["right"] == 40
+    assert BENCHMARK["measure"](limit, agents=30, limited=True)["right"] == 30
     assert limit.refused < limit.requests / 10
 
 

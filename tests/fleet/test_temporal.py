@@ -113,13 +113,16 @@ async def test_a_killed_workers_jobs_are_resumed_by_another(model, command, writ
 async def test_a_worker_that_was_only_frozen_does_no_more(model, command, write_jobs, results):
     model.always(two_commands(hold := Hold()))
     frozen = command("worker")
-    batch = command("batch", write_jobs({"prompt": "a"}), "--allowedTools=Bash", "--budget=1", "--heartbeat-seconds=1.5")
+    batch = command(
+        "batch", write_jobs({"prompt": "a"}), "--allowedTools=Bash", "--budget=1", "--heartbeat-seconds=1.5"
+    )
     await hold.reached()
     frozen.send_signal(signal.SIGSTOP)
     command("worker")
     hold.release()
-    assert batch.wait() == 0
+    await eventually(lambda: model.requests[-1].turn == 2, 60)
     frozen.send_signal(signal.SIGCONT)
+    assert batch.wait() == 0
     await asyncio.sleep(0.5)
     frozen.terminate()
     frozen.wait()

@@ -24,7 +24,7 @@ from agentstream.model.providers import provider_for
 from agentstream.runtime.children import Children
 from agentstream.runtime.tasks import gather
 from agentstream.types import ClaudeAgentOptions
-from agentstream.wire.json import Json, encode
+from agentstream.wire.json import Json, clean, encode
 
 if TYPE_CHECKING:
     from agentstream.fleet.temporal.cluster import Temporal
@@ -60,7 +60,8 @@ async def run_batch(
         lambda: read_jobs(jobs) if isinstance(jobs, str | os.PathLike) else validated(jobs)
     )
     with Folder(output) as folder:
-        take_up = partial(folder.take_up, listed, retry_failed=retry_failed, on_temporal=temporal is not None)
+        cwd = clean(os.path.realpath(options.cwd or "."))
+        take_up = partial(folder.take_up, listed, cwd=cwd, retry_failed=retry_failed, on_temporal=temporal is not None)
         to_do = await to_thread.run_sync(take_up)
         done = [folder.results[job.id] for job in listed if job.id in folder.results]
         tally = Tally(folder, BatchReport(len(listed), done, await to_thread.run_sync(folder.logged_cost)), on_progress)

@@ -1,6 +1,6 @@
 """A batch's output folder, which is also its memory of what has been done and spent.
 
-batch.json      the batch's id, and a fingerprint of each job
+batch.json      the batch's id and directory, and a fingerprint of each job
 results.jsonl   a line for each job that has ended
 logs/ID.jsonl   each job's messages
 spent           the dollars counted against the budget
@@ -30,6 +30,7 @@ _PLAIN_ID = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}")
 
 class _Manifest(msgspec.Struct):
     id: str
+    cwd: str
     on_temporal: bool
     jobs: dict[str, str]
 
@@ -72,9 +73,9 @@ class Folder:
         descriptor, self._spent = self._spent, -1
         os.close(descriptor)
 
-    def take_up(self, jobs: list[Job], *, retry_failed: bool, on_temporal: bool) -> list[Job]:
+    def take_up(self, jobs: list[Job], *, cwd: str, retry_failed: bool, on_temporal: bool) -> list[Job]:
         """Read what earlier runs left, and return the jobs that are still to do."""
-        manifest = self._manifest(on_temporal)
+        manifest = self._manifest(cwd, on_temporal)
         self.id, earlier = manifest.id, self._read_results()
         fingerprints = {job.id: _digest([job.prompt, job.options.get("cwd")]) for job in jobs}
         changed = {name for name, new in fingerprints.items() if manifest.jobs.get(name, new) != new}
@@ -91,21 +92,25 @@ class Folder:
             for name, result in earlier.items()
             if name not in fingerprints or not (name in changed or result.status in again)
         }
+        to_do = [job for job in jobs if job.id not in self.results]
+        if manifest.cwd != cwd and any(on_temporal or self.progress(job.id).session_id for job in to_do):
+            raise ConfigurationError(f"Jobs of this batch began in {manifest.cwd}. To go on, give that as its cwd.")
         if len(self.results) < len(earlier):
             replace_file(self._results_path, b"".join(map(encode_result, self.results.values())))
         manifest.jobs |= fingerprints
+        manifest.cwd = cwd if to_do else manifest.cwd
         replace_file(f"{self.path}/batch.json", encode(manifest))
         self._append(self._results_path, b"")
-        return [job for job in jobs if job.id not in self.results]
+        return to_do
 
-    def _manifest(self, on_temporal: bool) -> _Manifest:
+    def _manifest(self, cwd: str, on_temporal: bool) -> _Manifest:
         try:
             with open(f"{self.path}/batch.json", "rb") as file:
                 manifest = msgspec.json.decode(file.read(), type=_Manifest)
         except FileNotFoundError:
             if any(os.path.exists(f"{self.path}/{name}") for name in ("results.jsonl", "logs")):
                 raise ConfigurationError(f"{self.path} has results or logs that are no batch's. Use another.") from None
-            return _Manifest(str(uuid4()), on_temporal, {})
+            return _Manifest(str(uuid4()), cwd, on_temporal, {})
         except msgspec.MsgspecError as error:
             raise ConfigurationError(f"{self.path}/batch.json cannot be read: {error}") from None
         if manifest.on_temporal != on_temporal:

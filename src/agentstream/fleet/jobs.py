@@ -65,6 +65,10 @@ def read_jobs(path: str | os.PathLike[str]) -> list[Job]:
             lines = [(f"line {number}", line) for number, line in enumerate(file, 1) if line.strip()]
     except UnicodeError:
         raise ConfigurationError(f"{path} is not UTF-8. Save it again in that encoding.") from None
+    if not lines:
+        raise ConfigurationError(f"{path} has no jobs.")
+    if lines[0][1].lstrip().startswith("["):
+        raise ConfigurationError(f"{path} is a JSON array. It needs one job a line, which `jq -c '.[]'` writes.")
     return _validated(lines, f"{path}, ")
 
 
@@ -122,15 +126,18 @@ def _checked(job: Job, number: int) -> Job:
             raise ValueError(f"there is no option {name!r:.60}. {advice}")
     if not isinstance(job.prompt, str) or not job.prompt.strip():
         raise ValueError("prompt must be text that is not blank")
-    given: Any = number if job.id in (None, "") else job.id
-    # Spreadsheets and data frames write 7 as 7.0.
-    given = int(given) if isinstance(given, float) and given.is_integer() else given
+    given = number if job.id in (None, "") else _whole(job.id)
     if type(given) not in (str, int) or len(str(given)) > LONGEST_ID or "\0" in str(given):
         raise ValueError(f"id must be a whole number, or text of up to {LONGEST_ID} characters")
-    options = {name: value for name, value in job.options.items() if value is not None}
+    options = {name: _whole(value) for name, value in job.options.items() if value is not None}
     job = Job(clean(job.prompt), clean(str(given)), as_json(options, "options"), as_json(job.metadata, "metadata"))
     checked(with_options(ClaudeAgentOptions(), job.options))
     return job
+
+
+def _whole(value: Any) -> Any:
+    """Spreadsheets and data frames write 7 as 7.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def as_json(value: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Running one job, from its start or from where it was cut off. A local batch and a worker both call this."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -46,6 +47,18 @@ def cost_in(frame: Json) -> float:
 async def run_job(job: Job, base: ClaudeAgentOptions, progress: Progress, log: Callable[[Json], None]) -> JobResult:
     """Whatever goes wrong with the job is in its result. What `log` raises is not the job's fault, and is raised."""
     options = replace(with_options(base, job.options), resume=progress.session_id)
+    limit = options.max_budget_usd or math.inf
+
+    def outcome(error: str | None) -> JobResult:
+        return JobResult(
+            job.id, "failed", None, None, error, progress.cost_usd, progress.session_id, None, job.metadata
+        )
+
+    if progress.cost_usd >= limit:
+        return outcome(f"Reached the job's own budget of ${limit:g}.")
+    if options.max_budget_usd:
+        # The engine counts only what one run spends, and the limit is for all attempts at the job.
+        options.max_budget_usd -= progress.cost_usd
     prompt = GO_ON if progress.session_id else job.prompt
     last: ResultMessage | None = None
     unlogged, error = True, None
@@ -65,18 +78,16 @@ async def run_job(job: Job, base: ClaudeAgentOptions, progress: Progress, log: C
                 log(serialize_message(UserMessage(prompt)) | {"session_id": frame["session_id"]})
             last = message if isinstance(message, ResultMessage) else last
 
-    outcome = JobResult(job.id, "failed", None, None, error, progress.cost_usd, progress.session_id, None, job.metadata)
     if last is None:
-        return outcome
-    outcome = replace(outcome, session_id=last.session_id)
+        return outcome(error)
+    result = replace(outcome(error), session_id=last.session_id)
     if last.terminal_reason == "tool_deferred":
-        return replace(outcome, error="A hook deferred a tool call, and a batch has nobody to take it up.")
+        return replace(result, error="A hook deferred a tool call, and a batch has nobody to take it up.")
     if error is None:
-        return replace(outcome, status="success", result=last.result, structured_output=last.structured_output)
-    own_limit = options.max_budget_usd is not None and (last.total_cost_usd or 0.0) >= options.max_budget_usd
-    return (
-        replace(outcome, status="over_budget") if last.subtype == "error_max_budget_usd" and not own_limit else outcome
-    )
+        return replace(result, status="success", result=last.result, structured_output=last.structured_output)
+    if last.subtype == "error_max_budget_usd" and progress.cost_usd < limit:
+        return replace(result, status="over_budget")
+    return result
 
 
 def _explained(error: Exception) -> str:

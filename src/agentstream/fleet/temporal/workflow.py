@@ -13,7 +13,6 @@ PAGE = 1500
 MOST_AT_ONCE = 1000
 ATTEMPTS = 10
 LIST_JOBS, RUN_JOB, GIVE_UP = "agentstream.list_jobs", "agentstream.run_job", "agentstream.give_up"
-_BRIEF = timedelta(seconds=30)
 
 
 @dataclass
@@ -22,13 +21,19 @@ class Plan:
     concurrency: int
     heartbeat_seconds: float
 
+    @property
+    def patience(self) -> timedelta:
+        return timedelta(seconds=self.heartbeat_seconds)
+
 
 @workflow.defn(name="agentstream.batch", sandboxed=False)
 class BatchWorkflow:
     @workflow.run
     async def run(self, plan: Plan) -> None:
         """Run a page of the jobs that have no result, then begin a new history for the next."""
-        numbers = await workflow.execute_activity(LIST_JOBS, plan, result_type=list[int], start_to_close_timeout=_BRIEF)
+        numbers = await workflow.execute_activity(
+            LIST_JOBS, plan, result_type=list[int], start_to_close_timeout=plan.patience
+        )
         waiting = iter(numbers)
 
         async def work() -> None:
@@ -50,7 +55,7 @@ async def _run_job(number: int, plan: Plan) -> None:
             RUN_JOB,
             args=[plan.batch, number],
             start_to_close_timeout=timedelta(days=7),
-            heartbeat_timeout=timedelta(seconds=plan.heartbeat_seconds),
+            heartbeat_timeout=plan.patience,
             retry_policy=RetryPolicy(maximum_attempts=ATTEMPTS, maximum_interval=timedelta(seconds=10)),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
@@ -58,7 +63,7 @@ async def _run_job(number: int, plan: Plan) -> None:
         if is_cancelled_exception(error) or workflow.cancellation_reason() is not None:
             raise asyncio.CancelledError from None
         await workflow.execute_activity(
-            GIVE_UP, args=[plan.batch, number, str(error.cause)], start_to_close_timeout=_BRIEF
+            GIVE_UP, args=[plan.batch, number, str(error.cause)], start_to_close_timeout=plan.patience
         )
     if workflow.cancellation_reason() is not None:  # A job that ends just as it is cancelled raises nothing.
         raise asyncio.CancelledError
