@@ -1,6 +1,8 @@
 """Every store that ships, against its real server."""
 
 import asyncio
+import gc
+import sqlite3
 import stat
 from contextlib import AsyncExitStack
 from functools import partial
@@ -187,3 +189,9 @@ async def test_conformance_skips_what_it_is_told_to_and_refuses_unknown_names():
     await run_session_store_conformance(NoCascade, skip_optional=frozenset({"delete"}))
     with pytest.raises(AssertionError, match="skip_optional"):
         await run_session_store_conformance(NoCascade, skip_optional=frozenset({"remove"}))
+
+
+async def test_a_sqlite_file_that_cannot_be_opened_raises_and_leaves_no_noise(tmp_path):
+    with pytest.raises(sqlite3.OperationalError):
+        await stores.SQLiteSessionStore(tmp_path).load(KEY)
+    gc.collect()

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import threading
 import time
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
@@ -21,7 +22,8 @@ _limiter = RunVar[CapacityLimiter]("agentstream.sqlite")
 
 class _Connection(sqlite3.Connection):
     def __del__(self) -> None:
-        self.close()
+        with suppress(sqlite3.ProgrammingError):  # It never opened.
+            self.close()
 
 
 class SQLiteSessionStore(SqlSessionStore):
@@ -56,7 +58,7 @@ class SQLiteSessionStore(SqlSessionStore):
     def _connect(self) -> sqlite3.Connection:
         if self._path != ":memory:" and not os.path.exists(self._path):
             os.close(open_private(self._path, os.O_RDWR))
-        connection = _Connection(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = _Connection(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
