@@ -1,19 +1,21 @@
 """The engine, in this process."""
 
+from typing import TYPE_CHECKING
+
 import anyio
 
-from agentstream.config.load import load_config
-from agentstream.engine.driver import Driver
-from agentstream.engine.main_agent import MainAgent
-from agentstream.engine.session import Session
-from agentstream.engine.turn import Turn, failed
-from agentstream.errors import CLIConnectionError, ResultError, SessionError
+from agentstream.errors import CLIConnectionError
 from agentstream.runtime.outbox import Outbox
+from agentstream.runtime.preload import begin_importing_aiohttp
 from agentstream.runtime.tasks import Task
 from agentstream.types import ClaudeAgentOptions
 from agentstream.wire.host import Host
 from agentstream.wire.json import Json
 from agentstream.wire.prompts import checked_prompt
+
+if TYPE_CHECKING:
+    from agentstream.engine.driver import Driver
+    from agentstream.engine.session import Session
 
 
 class LocalBackend:
@@ -30,24 +32,19 @@ class LocalBackend:
         self._driver: Driver
 
     async def start(self) -> None:
-        self._session = session = Session(await load_config(self._options), self._host, self.outbox)
-        try:
-            self._driver = Driver(await MainAgent.open(session))
-        except SessionError as error:
-            from agentstream.sessions.recall import UnknownSessionError
+        if self._options.http_client is None:
+            await begin_importing_aiohttp()
+        from agentstream.engine.opening import open_session
 
-            if not isinstance(error, UnknownSessionError):
-                raise
-            # Programs for the official SDK catch this as a ResultError, and then start a new session.
-            result = Turn().result(failed("unknown_session", str(error)))
-            raise ResultError(str(error), result | {"session_id": self._options.resume}, exit_code=1) from None
+        self._driver = await open_session(self._options, self._host, self.outbox)
+        self._session = session = self._driver.session
         if self.outbox.closed:
             session.close()
             raise CLIConnectionError("The run was closed while it was starting.")
         session.servers.start()
         self._task = Task(self._run, session)
 
-    async def _run(self, session: Session) -> None:
+    async def _run(self, session: "Session") -> None:
         error = None
         try:
             with self._scope:
@@ -59,6 +56,7 @@ class LocalBackend:
         except Exception as caught:
             error = caught
         finally:
+            self._session = None
             session.close()
             self.outbox.close(error)
 

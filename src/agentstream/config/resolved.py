@@ -1,8 +1,9 @@
 """The configuration of one session, with every source already merged."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from agentstream.policy.rules import RuleText
 from agentstream.types import AgentDefinition, ClaudeAgentOptions, PermissionMode, SandboxSettings
@@ -55,8 +56,7 @@ class CommandHook(NamedTuple):
     """A permission rule. The hook runs only for tool calls that match it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Config:
+class Config(Struct, frozen=True):
     options: ClaudeAgentOptions
     """The caller's, with `extra_args` turned into the options that they name."""
     cwd: str

@@ -1,11 +1,11 @@
 """The one path that every tool call takes: validate, authorise, run, report."""
 
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import anyio.lowlevel
+from msgspec import Struct
 
 from agentstream.engine.agent import Agent, error_output
 from agentstream.engine.approval import Deferred, Refused, authorise
@@ -22,8 +22,7 @@ from agentstream.wire.json import Json, clean, copied, text_of
 MAX_PARALLEL = 10
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """A call on its way to a result."""
 
     id: str

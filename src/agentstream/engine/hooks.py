@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
+from msgspec import Struct, field
 
 from agentstream.config.resolved import Config
 from agentstream.errors import ConfigurationError
@@ -34,8 +34,7 @@ class Hook(NamedTuple):
     blocks_on_failure: bool
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(Struct):
     permission: str | None = None
     reason: str | None = None
     block: str | None = None

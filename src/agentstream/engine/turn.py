@@ -1,8 +1,9 @@
 """One turn: what has happened in it so far, and the ways that it can end."""
 
 import time
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from agentstream.engine.ledger import no_usage
 from agentstream.model.exchange import ApiFailure
@@ -45,8 +46,7 @@ def interrupted(during_tools: bool) -> Ending:
     return failed("aborted_tools" if during_tools else "aborted_streaming", "The turn was interrupted.")
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Struct):
     origin: Json | None = None
     started: float = field(default_factory=time.monotonic)
     prompt_id: str | None = None

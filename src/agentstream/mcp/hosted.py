@@ -5,7 +5,6 @@ from typing import Any
 
 import anyio
 
-from agentstream.mcp.links import open_object
 from agentstream.mcp.rpc import (
     CANCELLED,
     HANDSHAKE_VERSIONS,
@@ -84,6 +83,8 @@ class HostedServers:
     async def _link(self, name: str, instance: Any, *, restart: bool) -> Link:
         known = self._links.get(name)
         if known is None or (restart and known.failure):
+            from agentstream.mcp.links import open_object
+
             opened = await open_object(instance)
             if self._closed or self._links.get(name) is not known:  # Overtaken while the package was loading.
                 opened.close()

@@ -1,7 +1,8 @@
 """What the engine asks of the model client, and what it gets back."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct, field
 
 from agentstream.model.history import History
 from agentstream.types import AssistantMessageError
@@ -16,8 +17,7 @@ class Prefix(NamedTuple):
     """Encoded definitions."""
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     model: str
     """A resolved name. The client replaces it when `fallback_model` takes over."""
     prefix: Prefix
@@ -27,8 +27,7 @@ class Request:
     """Send `tool_choice: none`, which leaves the prefix as it is."""
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     id: str
     model: str
     content: list[Json]

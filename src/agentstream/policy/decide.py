@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from agentstream.policy.decision import ALLOWED, Decision, Verdict, by_rule, suggest_rules
 from agentstream.policy.files import FileJudge, Use, touch

@@ -1,7 +1,8 @@
 """The answer to whether a call may run."""
 
-from dataclasses import dataclass, field
 from enum import IntEnum
+
+from msgspec import Struct, field
 
 from agentstream.policy.rules import Rule
 from agentstream.wire.json import Json
@@ -13,8 +14,7 @@ class Verdict(IntEnum):
     DENY = 2
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(Struct, frozen=True):
     verdict: Verdict
     reason: str = ""
     """A sentence for the model and the callback."""

@@ -3,10 +3,10 @@
 import contextvars
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio.to_thread
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -20,8 +20,7 @@ _HEAD_START = 0.005
 _SLICE = 0.0002
 
 
-@dataclass(slots=True)
-class _Progress:
+class _Progress(Struct):
     next_pause: float
     given_up: bool = False
 

@@ -27,6 +27,11 @@ def running_loop() -> Any:
     return asyncio.get_running_loop()
 
 
+def _new_event(loop: Any) -> asyncio.Event:
+    """The loop's own event, which has the same three methods on both. anyio's costs several times as much."""
+    return asyncio.Event() if isinstance(loop, asyncio.AbstractEventLoop) else sys.modules["trio"].Event()
+
+
 def call_in_loop(loop: Any, function: Callable[[], object]) -> None:
     """Call `function` now if this thread is running `loop`, else soon. A finished loop is not an error."""
     try:
@@ -57,10 +62,10 @@ class Task(Generic[T]):
     __slots__ = ("_cancel", "_done", "_error", "_value")
 
     def __init__(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> None:
-        self._done = anyio.Event()
+        loop = running_loop()
+        self._done = _new_event(loop)
         self._error: BaseException | None = Unfinished("it was cancelled")
         self._cancel: Callable[[], object] | None
-        loop = running_loop()
         if isinstance(loop, asyncio.AbstractEventLoop):
             task = loop.create_task(self._run(function, arguments))
             _running.add(task)
@@ -152,7 +157,7 @@ class Signal:
     __slots__ = ("_event",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._event: asyncio.Event | None = None
 
     def notify(self) -> None:
         if self._event is not None:
@@ -161,5 +166,5 @@ class Signal:
 
     async def wait(self) -> None:
         if self._event is None:
-            self._event = anyio.Event()
+            self._event = _new_event(running_loop())
         await self._event.wait()

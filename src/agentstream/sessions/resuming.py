@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+import msgspec
 from anyio import to_thread
 
 from agentstream.config.resolved import Config
@@ -40,7 +41,7 @@ async def resume(config: Config, on_mirror_error: OnMirrorError) -> tuple[Transc
     key: SessionKey = {"project_key": project, "session_id": session_id}
     if not is_uuid(session_id):
         # A file under any other name is someone's copy, and no session to add to.
-        config, store = replace(config, options=replace(options, fork_session=True)), None
+        config, store = msgspec.structs.replace(config, options=replace(options, fork_session=True)), None
     if config.options.fork_session:
         journal = await new_journal(config, on_mirror_error, options.session_id)
     else:

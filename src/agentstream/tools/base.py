@@ -1,7 +1,6 @@
 """What a tool is, what it is given and what it returns."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -26,14 +25,13 @@ def described(description: str, **constraints: Any) -> msgspec.Meta:
     return msgspec.Meta(description=description, **constraints)
 
 
-@dataclass(slots=True)
-class Output:
+class Output(msgspec.Struct):
     content: str | list[Json]
     """What the model reads."""
     detail: Any
     """The message's `tool_use_result`, and a hook's `tool_response`."""
     is_error: bool | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = msgspec.field(default_factory=list)
     """Text for the model that follows the results of this reply, such as a folder's CLAUDE.md."""
     message: str | None = None
     """Like a note, but shown in the stream as a user message."""

@@ -1,8 +1,9 @@
 """What tools see of the agent that calls them."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from msgspec import Struct, field
 
 from agentstream.config.resolved import Config, Prompt
 from agentstream.policy.permissions import Permissions
@@ -11,8 +12,7 @@ from agentstream.types import PermissionMode
 from agentstream.wire.json import Json
 
 
-@dataclass(slots=True)
-class Workspace:
+class Workspace(Struct):
     """The state of one agent's tools."""
 
     config: Config
@@ -54,8 +54,7 @@ class Services(Protocol):
     def set_mode(self, mode: PermissionMode) -> None: ...
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     id: str
     workspace: Workspace
     services: Services
