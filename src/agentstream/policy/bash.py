@@ -2,8 +2,9 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from agentstream.policy.decision import ALLOWED, Decision, Verdict, by_rule, suggest_rules
 from agentstream.policy.files import FileJudge, Touch, Use
