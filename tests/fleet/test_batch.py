@@ -156,6 +156,8 @@ async def test_a_job_keeps_the_batchs_key_and_prohibitions(model):
         ('{"prompt": "a", "max_turns": "3"}', "max_turns must be"),
         ('{"prompt": "a", "expose_credentials": "false"}', "true or false"),
         ('{"prompt": "a", "resume": "x"}', "cannot set resume"),
+        ('{"prompt": "a", "extra_args": {"continue": null}}', "cannot take continue"),
+        ('{"prompt": "a", "extra_args": {"no-session-persistence": null}}', "must persist"),
         ('{"prompt": "a", "agents": {"x": {}}}', "AgentDefinition"),
         ('{"prompt": "a", "cwd": "nowhere"}', "nowhere"),
         ('{"prompt": "a", "model": "mystery"}', "price of mystery"),
@@ -167,6 +169,11 @@ async def test_a_bad_line_is_named_before_any_request(model, line, complaint):
     with pytest.raises(ConfigurationError, match=f"jobs.jsonl, line 3: .*{complaint}"):
         await run_batch("jobs.jsonl", "out", options=model.options(), budget_usd=1)
     assert not model.requests
+
+
+async def test_a_jobs_options_are_a_dict(model):
+    with pytest.raises(ConfigurationError, match="job 1: options must be a dict"):
+        await run_batch([Job("a", options=model.options())], "out")
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \n\n", "\n\ufeff"])

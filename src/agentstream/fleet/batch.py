@@ -81,12 +81,16 @@ def checked_base(options: ClaudeAgentOptions | None, concurrency: int) -> Claude
     if type(concurrency) is not int or concurrency < 1:
         raise ConfigurationError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
     options = checked(options or ClaudeAgentOptions())
+    _require_own_session(options)
+    return options
+
+
+def _require_own_session(options: ClaudeAgentOptions) -> None:
     for name in SESSION_OPTIONS:
         if getattr(options, name):
             raise ConfigurationError(f"A batch cannot take {name}: its engine gives each job a session of its own.")
     if not options.persist_session and options.session_store is None:
         raise ConfigurationError("A batch resumes jobs from their transcripts, so it must persist its sessions.")
-    return options
 
 
 def within_file_limit(concurrency: int) -> int:
@@ -122,6 +126,7 @@ async def _check_here(jobs: list[Job], options: ClaudeAgentOptions) -> None:
             await lowlevel.checkpoint()
             try:
                 ModelClient(config := await load_config(with_options(options, job.options)), Children())
+                _require_own_session(config.options)  # Now with the flags in `extra_args`.
                 provider = provider_for(config.env)
                 if isinstance(provider.credential, Missing) and not provider.uses_helper(config):
                     raise ConfigurationError(provider.credential.advice)

@@ -117,6 +117,8 @@ def _parsed(line: str) -> Job:
 def _checked(job: Job, number: int) -> Job:
     if not isinstance(job, Job):
         raise ValueError(f"it is a {type(job).__name__}, not a Job")
+    if not isinstance(job.options, dict):
+        raise ValueError('options must be a dict, such as {"max_turns": 20}')
     for name in job.options:
         if name in _FIELDS and name not in JOB_OPTIONS:
             raise ValueError(f"a job cannot set {name}")
