@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 import uuid
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,12 @@ from agentstream.testing import Hold, http_error, reply, text, tool_use
 
 pytest.importorskip("temporalio", reason="the temporal extra is not installed")
 
+from agentstream.fleet.temporal.database import CONNECTIONS, open_database
 from agentstream.fleet.temporal.worker import run_worker
 
 SECRET = "sk-kept-out-of-history"
+# Only for tests that wait it out. It is long enough that a worker on a busy machine is not taken for dead.
+SHORT_HEARTBEAT = "--heartbeat-seconds=6"
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +49,7 @@ def address(tmp_path_factory):
 
 @pytest.fixture
 def temporal(address, postgres_url):  # noqa: F811
-    return Temporal(address, f"{postgres_url}&password={SECRET}", task_queue=str(uuid.uuid4()), heartbeat_seconds=3)
+    return Temporal(address, f"{postgres_url}&password={SECRET}", task_queue=str(uuid.uuid4()))
 
 
 @pytest.fixture
@@ -87,12 +91,18 @@ async def history(temporal):
     return data
 
 
+async def rows_with(text, temporal):
+    rows = "SELECT job FROM agentstream_jobs UNION ALL SELECT options FROM agentstream_batches"
+    async with open_database(temporal.database) as database:
+        return sum(text in (value or "") for (value,) in await database.rows(rows))
+
+
 async def test_a_killed_workers_jobs_are_resumed_by_another(model, command, write_jobs, results, temporal):
     model.always(two_commands(hold := Hold()))
     names = "abcdef"
     jobs = write_jobs(*({"prompt": f"{SECRET} {name}", "env": {"ANTHROPIC_API_KEY": SECRET}} for name in names))
     workers = [command("worker", "-j2") for _ in range(2)]
-    batch = command("batch", jobs, "--allowedTools=Bash", "--budget=20", "--heartbeat-seconds=3")
+    batch = command("batch", jobs, "--allowedTools=Bash", "--budget=20", SHORT_HEARTBEAT)
     await hold.reached(4)
     workers[0].kill()
     workers[0].wait()
@@ -112,10 +122,8 @@ async def test_a_killed_workers_jobs_are_resumed_by_another(model, command, writ
 
 async def test_a_worker_that_was_only_frozen_does_no_more(model, command, write_jobs, results):
     model.always(two_commands(hold := Hold()))
-    frozen = command("worker")
-    batch = command(
-        "batch", write_jobs({"prompt": "a"}), "--allowedTools=Bash", "--budget=1", "--heartbeat-seconds=1.5"
-    )
+    frozen = command("worker", "-j1")  # With a free place, its open polls would swallow further attempts.
+    batch = command("batch", write_jobs({"prompt": "a"}), "--allowedTools=Bash", "--budget=1", SHORT_HEARTBEAT)
     await hold.reached()
     frozen.send_signal(signal.SIGSTOP)
     command("worker")
@@ -142,22 +150,53 @@ def test_the_budget_holds_across_workers(model, command, write_jobs, results):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-async def test_ctrl_c_stops_the_workers_and_a_kill_does_not(model, command, worker, write_jobs, results, stop):
+async def test_ctrl_c_stops_the_workers_and_a_kill_does_not(
+    model, command, worker, write_jobs, results, temporal, stop
+):
     model.always(two_commands(hold := Hold()))
-    arguments = "batch", write_jobs({"prompt": "a"}, {"prompt": "b"}), "-j1", "--allowedTools=Bash"
+    key = f"sk-{uuid.uuid4()}"
+    jobs = write_jobs(*({"prompt": name, "env": {"KEY": key}} for name in "ab"))
+    arguments = "batch", jobs, "-j1", "--allowedTools=Bash", f'--settings={{"env": {{"OTHER": "{key}"}}}}'
     batch = command(*arguments)
     await hold.reached()
     batch.send_signal(stop)
-    await eventually(lambda: batch.poll() is not None)
+    await asyncio.to_thread(batch.wait)
+    assert await rows_with(key, temporal) == (0 if stop == signal.SIGINT else 3)
     if stop == signal.SIGINT:
-        await eventually(lambda: model.requests[-1].abandoned)
+        await eventually(lambda: model.requests[-1].abandoned, 60)
         assert len(model.requests) == 2
     hold.release()
     if stop == signal.SIGKILL:
-        await eventually(lambda: len(model.requests) == 6)
+        await eventually(lambda: len(model.requests) == 6, 60)
 
     assert await asyncio.to_thread(command(*arguments).wait) == 0
     assert (Path("ran").read_text().split(), len(results())) == (["a0", "a1", "b0", "b1"], 2)
+    assert await rows_with(key, temporal) == 0
+
+
+async def test_a_job_outlives_a_database_failure_in_its_budget(model, temporal, worker):
+    model.always(two_commands(hold := Hold()))
+    jobs = [Job("a", options={"allowed_tools": ["Bash"]})]
+    batch = asyncio.create_task(run_batch(jobs, "out", temporal=temporal, budget_usd=9))
+    await hold.reached()
+    async with open_database(temporal.database) as database:
+        # A sequence is not rolled back, so only the next reservation fails.
+        await database.rows("CREATE SEQUENCE tries")
+        await database.rows("ALTER TABLE agentstream_holds ADD CONSTRAINT once CHECK (nextval('tries') > 1) NOT VALID")
+        hold.release()
+        [result] = (await batch).results
+        assert await database.rows("SELECT last_value > 1 FROM tries") == [(True,)]
+        await database.rows("ALTER TABLE agentstream_holds DROP CONSTRAINT once")
+    assert (result.status, Path("ran").read_text().split()) == ("success", ["a0", "a1"])
+
+
+async def test_a_pool_recovers_when_all_its_connections_break(postgres_url):  # noqa: F811
+    async with open_database(f"{postgres_url}&application_name=cut") as database, open_database(postgres_url) as other:
+        async with AsyncExitStack() as stack:
+            for _ in range(CONNECTIONS):
+                await stack.enter_async_context(database.pool.connection())
+        await other.rows("SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE application_name = 'cut'")
+        assert await database.rows("SELECT 1") == [(1,)]
 
 
 async def test_pages_large_jobs_and_retries(model, temporal, worker, monkeypatch):

@@ -36,8 +36,12 @@ class Progress:
 
     def add(self, frame: Json) -> None:
         self.cost_usd += cost_in(frame)
-        if frame.get("type") == "assistant" and not frame.get("error"):
+        if is_reply(frame):
             self.session_id = frame.get("session_id") or self.session_id
+
+
+def is_reply(frame: Json) -> bool:
+    return frame.get("type") == "assistant" and not frame.get("error")
 
 
 def cost_in(frame: Json) -> float:

@@ -1,20 +1,24 @@
 """One worker's attempt at a job. It writes only for as long as no other worker has taken the job over."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import replace
-from typing import cast
+from typing import TypeVar, cast
 
 import msgspec
 
 from agentstream.errors import SessionError
 from agentstream.fleet.folder import as_line, encode_result
 from agentstream.fleet.jobs import Job, JobResult, with_options
-from agentstream.fleet.running import Progress, run_job
+from agentstream.fleet.running import Progress, is_reply, run_job
 from agentstream.fleet.temporal.budget import DatabaseBudget
 from agentstream.fleet.temporal.database import Database
 from agentstream.sessions.jsonl import parse_lines
 from agentstream.types import ClaudeAgentOptions, SessionKey, SessionStore, SessionStoreEntry
-from agentstream.wire.json import decode
+from agentstream.types.sharing import Claim
+from agentstream.wire.json import Json, decode
+
+T = TypeVar("T")
 
 
 async def log_of(database: Database, number: int) -> bytes:
@@ -34,8 +38,9 @@ async def save_result(database: Database, number: int, attempt: int, result: Job
 
 
 class Attempt:
-    """It is also the job's session store. The engine appends before each request and each tool call, so that is where
-    an attempt that has been replaced is stopped, and where the log and the budget are brought up to date."""
+    """It is also the job's session store and budget. The engine appends before each request and each tool call, so
+    that is where an attempt that has been replaced is stopped, and where the log and the budget are brought up to date.
+    """
 
     def __init__(
         self, database: Database, store: SessionStore, budget: DatabaseBudget | None, number: int, attempt: int
@@ -45,20 +50,34 @@ class Attempt:
         self._progress = Progress()
         self._lines: list[bytes] = []
         self._flushing = asyncio.Lock()
-        self._unsaved = False
-        """Whether the last call to the store failed. That is not the job's fault, so the job is tried again."""
+        self._let_down = False
+        """Whether the database has failed since the model's last reply. A failure is then not the job's fault."""
 
     async def run(self, job_text: str, batch_options: str, own: ClaudeAgentOptions) -> None:
         self._progress = Progress.of(parse_lines(await log_of(self._database, self._number)))
         options = with_options(own, decode(batch_options))
         store = cast(SessionStore, self)  # A run needs only these two of its methods.
-        options = replace(options, session_store=store, persist_session=False, budget=self._budget or own.budget)
+        options = replace(
+            options, session_store=store, persist_session=False, budget=self if self._budget else own.budget
+        )
         job = msgspec.json.decode(job_text, type=Job)
-        result = await run_job(job, options, self._progress, lambda frame: self._lines.append(as_line(frame)))
-        if self._unsaved:
-            raise SessionError(f"The transcript is out of reach. {result.error}")
+        result = await run_job(job, options, self._progress, self._log)
+        if self._let_down and result.status == "failed":
+            raise SessionError(f"The database was out of reach. {result.error}")
         await self.flush()
         await save_result(self._database, self._number, self._attempt, result)
+
+    def _log(self, frame: Json) -> None:
+        self._lines.append(as_line(frame))
+        if is_reply(frame):
+            self._let_down = False
+
+    async def _watched(self, call: Awaitable[T]) -> T:
+        try:
+            return await call
+        except BaseException:  # A call that takes too long is cancelled.
+            self._let_down = True
+            raise
 
     async def flush(self) -> None:
         if self._budget is not None:
@@ -81,14 +100,17 @@ class Attempt:
             raise SessionError("Another worker has taken this job over.")
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        self._unsaved = True
-        await self.flush()
-        await self._store.append(key, entries)
-        await self.flush()  # If the job is still ours now, whoever takes it over will read these entries.
-        self._unsaved = False
+        await self._watched(self.flush())
+        await self._watched(self._store.append(key, entries))
+        await self._watched(self.flush())  # If the job is still ours now, whoever takes it over will read these.
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        self._unsaved = True
-        entries = await self._store.load(key)
-        self._unsaved = False
-        return entries
+        return await self._watched(self._store.load(key))
+
+    async def reserve(self, claim: Claim) -> None:
+        assert self._budget is not None
+        await self._watched(self._budget.reserve(claim))
+
+    def settle(self, claim: Claim, cost_usd: float) -> None:
+        assert self._budget is not None
+        self._budget.settle(claim, cost_usd)

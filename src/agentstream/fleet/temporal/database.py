@@ -51,12 +51,20 @@ async def open_database(source: str) -> AsyncIterator[Database]:
     except psycopg.Error:
         # The driver's message quotes the string, password and all.
         raise ConfigurationError("The database must be given as postgresql://user:password@host/name") from None
+
+    async def check(connection: psycopg.AsyncConnection[Any]) -> None:
+        try:
+            await pool.check_connection(connection)
+        except psycopg.Error:
+            # A restart breaks them all. Left to find that out one by one, the pool doubles its wait after each.
+            await pool.check()
+            raise
+
     try:
         # A pool hides the cause of a failure to connect behind its timeout. This connection shows it at once.
         async with await psycopg.AsyncConnection.connect(source) as connection:
             if await rows_of(connection, "SELECT to_regclass('agentstream_holds')") == [(None,)]:
                 await connection.execute(_SCHEMA)
-        check = AsyncConnectionPool.check_connection
         pool: AsyncConnectionPool[Any] = AsyncConnectionPool(
             source, min_size=1, max_size=CONNECTIONS, kwargs={"autocommit": True}, check=check, open=False
         )

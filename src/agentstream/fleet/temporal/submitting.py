@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import anyio
 import msgspec
+import psycopg
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
@@ -32,6 +33,11 @@ ON CONFLICT (batch, id) DO UPDATE SET collected = false, (job, result) = (SELECT
     FROM (SELECT old.result IS NULL OR old.status = 'over_budget' OR (old.status = 'failed' AND old.collected))
     AS t(again))
 """
+# Jobs and options may hold keys, and every run of the batch brings them anew.
+_WITHDRAW = """
+WITH erased AS (UPDATE agentstream_batches SET options = NULL WHERE id = %s RETURNING id)
+UPDATE agentstream_jobs SET job = NULL FROM erased WHERE batch = erased.id AND job IS NOT NULL
+"""
 _ADD_BATCH = """
 INSERT INTO agentstream_batches AS old (id, options, budget) VALUES (%s, %s, %s)
 ON CONFLICT (id) DO UPDATE SET options = excluded.options, budget = excluded.budget,
@@ -49,16 +55,15 @@ class Submission:
     async def submit(self, options: Json, budget_usd: float | None) -> None:
         ids, jobs = list(self._awaited), [encode(job).decode() for job in self._awaited.values()]
         async with self._database.pool.connection() as connection, connection.transaction():
+            await rows_of(connection, _WITHDRAW, self._batch)
             await rows_of(connection, _ADD_BATCH, self._batch, encode(options).decode(), budget_usd)
-            withdraw = "UPDATE agentstream_jobs SET job = NULL WHERE batch = %s AND job IS NOT NULL"
-            await rows_of(connection, withdraw, self._batch)
             await rows_of(connection, _ADD_JOBS, self._batch, ids, jobs)
 
     async def see_through(self, client: Client, concurrency: int) -> None:
         plan = Plan(self._batch, concurrency, self._temporal.heartbeat_seconds)
         handle = client.get_workflow_handle(f"agentstream-batch-{self._batch}")
-        await self._collect()
         try:
+            await self._collect()
             while self._awaited:
                 try:
                     await client.start_workflow(
@@ -76,9 +81,10 @@ class Submission:
         except asyncio.CancelledError:
             with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(RPCError):
                 await handle.cancel()
+            with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(psycopg.Error):
+                await self._database.rows(_WITHDRAW, self._batch)
             raise
-        # Like the jobs, they may hold keys.
-        await self._database.rows("UPDATE agentstream_batches SET options = '{}' WHERE id = %s", self._batch)
+        await self._database.rows(_WITHDRAW, self._batch)
 
     async def _follow(self, ending: asyncio.Task[object]) -> BaseException | None:
         """Collect results until the workflow ends. Returns why it failed, if it did."""

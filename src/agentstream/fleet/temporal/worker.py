@@ -89,9 +89,7 @@ class _Activities:
 
     @activity.defn(name=RUN_JOB)
     async def run_job(self, batch: str, number: int) -> None:
-        for text, attempt_number, _ in await self._take(batch, number):
-            select = "SELECT options, budget IS NOT NULL FROM agentstream_batches WHERE id = %s"
-            [(options, has_budget)] = await self._rows(select, batch)
+        for text, attempt_number, _, options, has_budget in await self._take(batch, number):
             timeout = activity.info().heartbeat_timeout
             assert timeout is not None
             budget = (
@@ -111,7 +109,7 @@ class _Activities:
 
     @activity.defn(name=GIVE_UP)
     async def give_up(self, batch: str, number: int, reason: str) -> None:
-        for text, attempt_number, cost in await self._take(batch, number):
+        for text, attempt_number, cost, *_ in await self._take(batch, number):
             job, error = msgspec.json.decode(text, type=Job), f"Workers tried the job {ATTEMPTS} times: {reason}"
             result = JobResult(job.id, "failed", error=error, cost_usd=cost, metadata=job.metadata)
             await _discreetly(save_result(self._database, number, attempt_number, result))
@@ -119,8 +117,9 @@ class _Activities:
     async def _take(self, batch: str, number: int) -> list[Any]:
         """No row if the job has its result already. Any earlier attempt that is still alive can write no more."""
         return await self._rows(
-            "UPDATE agentstream_jobs SET attempt = attempt + 1 WHERE batch = %s AND number = %s AND job IS NOT NULL "
-            "RETURNING job, attempt, cost",
+            "UPDATE agentstream_jobs SET attempt = attempt + 1 FROM agentstream_batches AS batches "
+            "WHERE batches.id = batch AND batch = %s AND number = %s AND job IS NOT NULL "
+            "RETURNING job, attempt, cost, options, budget IS NOT NULL",
             batch,
             number,
         )
