@@ -24,7 +24,6 @@ _REQUIRED = {
     "tool_use": ("id", "name"),
     "server_tool_use": ("id", "name"),
 }
-_API_ID = re.compile(r"toolu_[a-zA-Z0-9_]{20,}")
 _NOT_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -151,11 +150,8 @@ def _new_id(prefix: str) -> str:
 
 def _usable_id(given: str, in_reply: set[str], history: History) -> str:
     """The id, or one like it that the API accepts. Some servers number their calls from zero in every reply."""
-    if given not in in_reply and _API_ID.fullmatch(given):
-        return given
     usable = _NOT_IN_ID.sub("_", given)
-    used = b'"tool_use_id":"%b"' % usable.encode()
-    if not usable or usable in in_reply or any(used in message for message in history.messages):
+    if not usable or usable in in_reply or usable in history.call_ids:
         return _new_id("toolu_")
     return usable
 

@@ -15,7 +15,6 @@ from agentstream.wire.json import Json, decode, encode, text_block
 LONG_CONTEXT_BETA = "context-1m-2025-08-07"
 LEAST_THINKING = 1024
 MODEST_MAX_TOKENS = 4096
-_UNSIGNED = b'"signature":""'
 _PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", "thinking")
 
 
@@ -120,7 +119,7 @@ class Composer:
         history.seal()
         if self._plain and not spec.claude:
             history = _rewritten(history, plain=True)
-        elif signed_only and _UNSIGNED in b"".join([history.messages[index] for index in history.replies]):
+        elif signed_only and history.unsigned:
             history = _rewritten(history, plain=False)
         parts: list[bytes | memoryview] = [encode(fields)[:-1]]
         if system_field := _system(system, marker):

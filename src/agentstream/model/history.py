@@ -35,7 +35,17 @@ def _without_blanks(result: Json) -> Json:
 class History:
     """Encoded messages, followed by a user message that is still being gathered."""
 
-    __slots__ = ("_if_cut_short", "_others", "_results", "markable", "messages", "replies", "unanswered")
+    __slots__ = (
+        "_if_cut_short",
+        "_others",
+        "_results",
+        "call_ids",
+        "markable",
+        "messages",
+        "replies",
+        "unanswered",
+        "unsigned",
+    )
 
     def __init__(self) -> None:
         self.messages: list[bytes] = []
@@ -46,6 +56,9 @@ class History:
         """The indexes of the last two messages that ended a request and can take a cache marker."""
         self.unanswered: dict[str, Json] = {}
         """The `tool_use` blocks of the last reply that have no result yet, by id."""
+        self.call_ids: set[str] = set()
+        self.unsigned = False
+        """Whether any thinking has no signature."""
         self._results: list[bytes] = []
         self._others: list[bytes] = []
         self._if_cut_short: bytes | None = None
@@ -72,6 +85,8 @@ class History:
             self.replies.append(len(self.messages))
             self.messages.append(encode({"role": "assistant", "content": kept}))
             self.unanswered = {block["id"]: block for block in kept if block["type"] == "tool_use"}
+            self.call_ids.update(self.unanswered)
+            self.unsigned |= any(block["type"] == "thinking" and not block.get("signature") for block in kept)
             self._if_cut_short = _without_open_calls(kept)
 
     def seal(self) -> list[bytes]:
