@@ -5,8 +5,8 @@ from typing import Any
 from agentstream.config.resolved import Config
 from agentstream.mcp.rpc import HostLink, Link, ServerError
 from agentstream.model.endpoint import Endpoint
-from agentstream.model.http import imported
 from agentstream.runtime.children import Children
+from agentstream.runtime.preload import imported
 from agentstream.wire.host import Host
 from agentstream.wire.json import Json
 

@@ -8,12 +8,12 @@ from asyncio import AbstractEventLoop
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import anyio
 
 from agentstream.model.failures import Fault
+from agentstream.runtime.preload import imported
 from agentstream.runtime.tasks import running_loop
 
 IDLE_SECONDS = 300.0
@@ -62,7 +62,6 @@ class Pool(NamedTuple):
 
 
 _pools: dict[Any, Pool] = {}
-_imported: dict[str, Any] = {}
 
 
 async def pool_for(http_client: Any) -> Pool:
@@ -85,13 +84,6 @@ def _places() -> anyio.Semaphore:
     """Well under half of the limit on open files, which transcripts, commands and the caller need too."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return anyio.Semaphore(sys.maxsize if files < 0 else max(1, files * 3 // 8), fast_acquire=True)
-
-
-async def imported(name: str) -> Any:
-    """A module that takes long enough to import to stall every other task."""
-    if name not in _imported:
-        _imported[name] = await anyio.to_thread.run_sync(import_module, name, abandon_on_cancel=True)
-    return _imported[name]
 
 
 @lru_cache(maxsize=16)

@@ -1,13 +1,10 @@
 """Checking values against a JSON Schema that somebody else wrote."""
 
-import importlib
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-import anyio.to_thread
-
+from agentstream.runtime.preload import imported
 from agentstream.wire.json import Json
 
 MAX_PROBLEMS = 5
@@ -16,8 +13,7 @@ MAX_PROBLEM_LENGTH = 300
 
 async def validator(schema: Json) -> Callable[[Any], str | None]:
     """A function that says what is wrong with a value, if anything. ValueError if the schema itself is wrong."""
-    if "jsonschema.validators" not in sys.modules:
-        await anyio.to_thread.run_sync(importlib.import_module, "jsonschema")
+    await imported("jsonschema")
     import jsonschema
     import referencing
     import referencing.exceptions

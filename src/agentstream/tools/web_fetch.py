@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import anyio
 
-from agentstream.model.http import imported
+from agentstream.runtime.preload import imported
 from agentstream.tools import media
 from agentstream.tools.base import BuiltinTool, Input, Output, ToolError, described
 from agentstream.tools.workspace import Call, Workspace
