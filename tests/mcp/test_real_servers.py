@@ -13,7 +13,7 @@ from starlette.routing import Route
 from support import eventually, on_both_loops, result_text, system_data, tool_results, turn
 
 from agentstream import ClaudeSDKClient
-from agentstream.testing import text, tool_use
+from agentstream.testing import reply, text, tool_use
 
 
 @pytest.fixture
@@ -114,7 +114,9 @@ def small_http_server(seen, on_call, on_get=None):
             return Response(status_code=202 if message else 405)
         result = {
             "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}},
-            "tools/list": {"tools": [{"name": "act", "inputSchema": {"type": "object"}}]},
+            "tools/list": {
+                "tools": [{"name": "act", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}]
+            },
         }.get(message["method"]) or on_call(message)
         if isinstance(result, Response):
             return result
@@ -142,6 +144,22 @@ async def test_an_expired_session_is_begun_again_and_ended_at_last(run, serve, s
     assert [headers["mcp-session-id"] for headers in calls] == ["1", "2"]
     assert (calls[1]["x-team"], calls[1]["mcp-protocol-version"]) == ("blue", "2025-06-18")
     assert ("DELETE", "2") in [(method, headers.get("mcp-session-id")) for method, headers in seen]
+
+
+@on_both_loops
+async def test_every_call_that_meets_an_expired_session_is_sent_again(run, serve):
+    class Late(Response):
+        async def __call__(self, *arguments):
+            await eventually(lambda: not answers)
+            await super().__call__(*arguments)
+
+    fine = {"content": [{"type": "text", "text": "fine"}]}
+    answers = [Late(status_code=404), Response(status_code=404), fine]
+    url = serve(small_http_server([], lambda _: answers.pop(0) if answers else fine))
+
+    results = await run({"s": {"type": "http", "url": url}}, reply(*[tool_use("mcp__s__act")] * 2))
+
+    assert list(map(result_text, results)) == ["fine", "fine"]
 
 
 async def test_a_failed_or_oversized_http_answer_costs_one_call(run, serve):

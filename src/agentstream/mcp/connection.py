@@ -118,6 +118,9 @@ class Connection:
             return await client.call(name, arguments, tool_use_id)
         except SessionExpired:
             if client is self._client:
+                # Only its own answer can tell whether another open call was acted on, or may be sent again.
+                client.link.close_when_idle()
+                self._client = None
                 self.start()
             return await (await self._connected()).call(name, arguments, tool_use_id)
 

@@ -77,6 +77,10 @@ class Link(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def close_when_idle(self) -> None:
+        """Close once no request is open."""
+        self.close()
+
     async def wait_closed(self) -> None:
         return
 
@@ -120,6 +124,7 @@ class Channel(Link):
         self._outcomes: dict[str | int, Json | ServerError] = {}
         self._outgoing: deque[Json] = deque()
         self._queued = Signal()
+        self._closing = False
         self._started: list[Any] = []
         self._open = anyio.CancelScope()
         """Around the conversation in `_carry`. A failure or `close` cancels only this, so that a goodbye can follow."""
@@ -160,6 +165,8 @@ class Channel(Link):
             outcome = self._outcomes.pop(key, None)
             if outcome is None and (notice := _cancellation(message)):
                 self._send(notice)
+            if self._closing:
+                self.close_when_idle()
         if isinstance(outcome, ServerError):
             raise outcome
         assert outcome is not None
@@ -172,6 +179,11 @@ class Channel(Link):
 
     def close(self) -> None:
         self._fail(ServerError("The connection was closed"))
+
+    def close_when_idle(self) -> None:
+        self._closing = True
+        if not self._waiting:
+            self.close()
 
     async def wait_closed(self) -> None:
         await self._task.wait()
