@@ -238,7 +238,7 @@ async def test_format_1_opens_with_a_compaction_and_a_rival_branch(model):
 
 
 async def test_format_1_opens_with_tasks_a_deferred_call_and_a_retraction(model):
-    result = await ask(model, "next", tool_use("TaskList"), resume=sample_session(), tools=["TaskList"])
+    result = await ask(model, "next", tool_use("TaskList"), resume=sample_session(63), tools=["TaskList"])
     calls = ["tool_use", "tool_result"] * 2
     assert outline(model.requests[0].messages)[5:] == [
         "Rival prompt",
@@ -250,6 +250,11 @@ async def test_format_1_opens_with_tasks_a_deferred_call_and_a_retraction(model)
     ]
     assert result.model_usage["claude-sonnet-4-6[1m]"]["inputTokens"] == 200
     assert "Sort the notes" in str(model.requests[1].tool_results)
+
+
+async def test_format_1_opens_with_the_marks_of_files(model):
+    await ask(model, "next", resume=sample_session())
+    assert outline(model.requests[0].messages)[-3:] == ["tool_result", "It is the same.", "next"]
 
 
 def test_every_addition_to_the_format_is_documented_and_in_the_sample():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from agentstream.config.memory import NestedMemory
 from agentstream.engine.conversation import Conversation
 from agentstream.engine.ledger import no_usage
-from agentstream.engine.restore import ASKED_MODEL, SYNTHETIC_MODEL
+from agentstream.engine.restore import ASKED_MODEL, FILES, SYNTHETIC_MODEL
 from agentstream.engine.session import Session
 from agentstream.engine.turn import Turn
 from agentstream.model.exchange import Prefix, Reply
@@ -20,7 +20,7 @@ from agentstream.tools.registry import BUILT_IN
 from agentstream.tools.workspace import Workspace
 from agentstream.types import PermissionMode
 from agentstream.wire.ids import new_id, timestamp
-from agentstream.wire.json import Json, as_blocks, encode, text_block, text_of
+from agentstream.wire.json import Json, as_blocks, clean, encode, text_block, text_of
 
 if TYPE_CHECKING:
     from agentstream.engine.tasks import Job
@@ -119,8 +119,11 @@ class Agent:
     def answer(self, tool_use_id: str, output: Output, *, refused: bool = False) -> None:
         """Give a call its result."""
         content, uuid = [tool_result(tool_use_id, output.content, output.is_error)], new_id()
-        denial = {"toolDenialKind": "user-rejected"} if refused else {}
-        self.conversation.add_user(content, uuid, toolUseResult=output.detail, **denial)
+        fields: Json = {"toolDenialKind": "user-rejected"} if refused else {}
+        if files := self.workspace.newly_seen:
+            self.workspace.newly_seen = {}
+            fields[FILES] = clean(files)
+        self.conversation.add_user(content, uuid, toolUseResult=output.detail, **fields)
         self.emit_user(content, uuid, tool_use_result=None if self.role else output.detail)
         self.turn.num_turns += 1
         for note in output.notes:

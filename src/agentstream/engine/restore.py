@@ -7,13 +7,15 @@ from agentstream.engine.ledger import total_tokens
 from agentstream.model.exchange import Prefix
 from agentstream.sessions.entries import FORMAT
 from agentstream.tools import task_list
+from agentstream.tools.workspace import Workspace
 from agentstream.wire.json import Json, as_blocks, encode
 
 SYNTHETIC_MODEL = "<synthetic>"
 ASKED_MODEL = "agentstreamAskedModel"
+FILES = "agentstreamFiles"
 
 
-def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -> Json | None:
+def restore(conversation: Conversation, entries: list[Json], workspace: Workspace) -> Json | None:
     """Fill an empty conversation. Returns the call that a hook deferred, if it is still waiting."""
     messages: list[Json] = []
     deferred: str | None = None
@@ -25,6 +27,8 @@ def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -
                 messages.append({"role": "user", "content": as_blocks(entry["message"]["content"])})
                 if entry.get("isCompactSummary"):
                     conversation.summary = entry["message"]["content"]
+                if FILES in entry and isinstance(files := entry[FILES], dict):
+                    workspace.seen |= files
             case "assistant", _ if entry["message"].get("model") != SYNTHETIC_MODEL:
                 _add_reply(entry, messages)
             case "attachment", _:
@@ -42,7 +46,7 @@ def restore(conversation: Conversation, entries: list[Json], tool_state: Json) -
                     messages.pop()
                 signed_from = min(signed_from, len(messages))
             case "system", "agentstream_task_list":
-                tool_state[task_list.STATE] = msgspec.convert(entry["state"], task_list.Board)
+                workspace.shared[task_list.STATE] = msgspec.convert(entry["state"], task_list.Board)
             case "system", "agentstream_undeferred":
                 deferred = None
 

@@ -5,7 +5,8 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Callable, Hashable, Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TypeVar
 
@@ -96,11 +97,11 @@ class File:
         with self.opened() as stream:
             return stream.read() or b""
 
-    def state(self, data: bytes) -> Hashable:
+    def state(self, data: bytes) -> str:
         """What tells this version from another, given at least its first `HASHED` bytes."""
         if self.status is None or self.size <= HASHED:
-            return hash(data)
-        return self.size, self.status.st_mtime_ns
+            return f"{len(data)}:{zlib.crc32(data):x}"
+        return f"{self.size}@{self.status.st_mtime_ns}"
 
     def require_known(self, data: bytes, workspace: Workspace) -> None:
         """Refuse to replace what the agent has not seen."""
@@ -128,7 +129,7 @@ class File:
                     replace_file(self.real, after)
                 if current:  # Otherwise someone else's change is still news to the agent.
                     self._look()
-                    seen[self.real] = self.state(after)
+                    call.workspace.saw(self.real, self.state(after))
                 return outcome
 
         return await offload(BIG if lock.locked() else effort, job)

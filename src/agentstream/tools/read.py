@@ -4,7 +4,6 @@ import binascii
 import itertools
 import os
 import re
-from collections.abc import Hashable
 from typing import Annotated, Any
 
 from agentstream.runtime.offload import BIG, PIECE, offload
@@ -64,7 +63,7 @@ class Read(PresentingTool[ReadInput]):
         else:
             # Files in /proc claim to be empty, whatever they hold.
             detail, state = await offload(file.size or BIG, _read_text, file, arguments)
-        workspace.seen[file.real] = state
+        workspace.saw(file.real, state)
         output = self.output(detail)
         output.notes += call.services.after_read(file.real)
         return output
@@ -109,7 +108,7 @@ def _budget(arguments: ReadInput) -> int:
     return _LARGE_PAGE if arguments.allow_large else _PAGE
 
 
-def _read_text(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
+def _read_text(file: File, arguments: ReadInput) -> tuple[Json, str]:
     with file.opened() as stream:
         # Asking for more than there is would cost a small file a large allocation.
         start = stream.read(min(file.size or HASHED, HASHED)) or b""
@@ -120,7 +119,7 @@ def _read_text(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
     return {"type": "text", "file": {"filePath": file.path, **page}}, file.state(start)
 
 
-def _read_notebook(file: File, arguments: ReadInput) -> tuple[Json, Hashable]:
+def _read_notebook(file: File, arguments: ReadInput) -> tuple[Json, str]:
     data, first = file.read(LARGEST_NOTEBOOK), arguments.offset or 1
     notebook = parse_notebook(data)
     cells = read_cells(notebook, first, arguments.limit or None, _budget(arguments))

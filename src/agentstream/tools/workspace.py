@@ -25,6 +25,11 @@ class Workspace(Struct):
     """State that a tool keeps for the whole session, subagents included, under the tool's name."""
     seen: dict[str, Any] = field(default_factory=dict)
     """The files that this agent has read or written, by real path, with their state at that time."""
+    newly_seen: dict[str, str] = field(default_factory=dict)
+    """Those of them that the transcript does not have yet."""
+
+    def saw(self, real: str, state: str) -> None:
+        self.seen[real] = self.newly_seen[real] = state
 
 
 class Services(Protocol):
