@@ -45,8 +45,11 @@ class MessageStream(AsyncGenerator[Message, None]):
         if self._ended:
             raise StopAsyncIteration
         try:
-            outbox = (self._connection or await self._start()).outbox
+            connection = self._connection or await self._start()
+            outbox = connection.outbox
             frames = outbox.frames
+            if not frames and not connection.is_here():
+                raise CLIConnectionError("This query was begun in another event loop, and can only be read there.")
             while (frame := frames.popleft() if frames else await outbox.get()) is not None:
                 if (message := parse_message(frame)) is not None:
                     if frame["type"] == "result":

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import AsyncIterable
+from copy import copy
 
 from agentstream.backends.activity import is_follow_up
 from agentstream.backends.base import Backend
@@ -21,6 +22,7 @@ class Connection:
 
     def __init__(self, options: ClaudeAgentOptions, transport: Transport | None, slack: int) -> None:
         _check_permission_callback(options)
+        options = copy(options)  # The caller may change theirs for the next run while this one goes on.
         self.loop = running_loop()
         self.outbox = Outbox(slack)
         self._host = CallbackHost(options)

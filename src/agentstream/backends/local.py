@@ -45,7 +45,7 @@ class LocalBackend:
         self._task = Task(self._run, session)
 
     async def _run(self, session: "Session") -> None:
-        error = None
+        error: Exception | None = None
         try:
             with self._scope:
                 if not self._scope.cancel_called:
@@ -55,6 +55,9 @@ class LocalBackend:
                     await session.children.wait_closed()
         except Exception as caught:
             error = caught
+        except BaseException:
+            error = CLIConnectionError("The session has ended: its task was cancelled from outside.")
+            raise
         finally:
             self._session = None
             session.close()

@@ -7,7 +7,7 @@ from agentstream.model.exchange import Prefix
 from agentstream.model.history import History, tool_result
 from agentstream.sessions.transcript import Transcript
 from agentstream.wire.ids import new_id
-from agentstream.wire.json import Json, as_blocks, encode, text_block
+from agentstream.wire.json import Json, as_blocks, clean, encode, text_block
 
 BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1600
@@ -73,6 +73,7 @@ class Conversation:
 
     def tell(self, text: str, topic: str | None = None) -> None:
         """Give the model some context. With a `topic`, only if it differs from the last on that topic."""
+        text, topic = clean((text, topic))
         attachment = {"type": "agentstream_context", "text": text}
         if topic is not None:
             if self.told.get(topic) == text:

@@ -1,6 +1,7 @@
 """HTTP on asyncio."""
 
 import asyncio
+import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -58,8 +59,9 @@ class AiohttpTransport:
         # A loop closes the async generators that it has seen as it ends. A waiting task would do too, but would hang
         # a program that awaits `all_tasks()`.
         self._closer = _close_at_the_end(connector, on_close)
-        with suppress(StopIteration):
-            self._closer.asend(None).send(None)
+        if sys.get_asyncgen_hooks().firstiter:  # A loop patched by nest_asyncio sees none.
+            with suppress(StopIteration):
+                self._closer.asend(None).send(None)
 
     async def post(self, post: http.Post, receiver: http.Receiver) -> None:
         upload, response, route = _Upload(post), None, post.route

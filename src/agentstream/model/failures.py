@@ -40,6 +40,7 @@ _OVERFLOW = (
     "|exceeds the available context size|exceeded model token limit|exceed context limit"
 )
 _NO_FUNDS = "credit balance is too low|reached your specified .{0,40}usage limits"
+_BAD_MEDIA = r"could not process (image|pdf)|\.(image|pdf|document)\.source\b|\d+ pdf pages|too much media"
 _STALE_THINKING = (
     "bound to a different conversation|invalid .?signature.? in .?thinking|thinking.{0,80}cannot be modified"
 )
@@ -139,7 +140,7 @@ def classify(status: int | None, body: Any, headers: Mapping[str, str]) -> Fault
         fault.error, fault.transient, fault.terminal_reason = "invalid_request", False, "prompt_too_long"
     elif codes & _NO_FUNDS_CODES or fault.says(_NO_FUNDS):
         fault.error, fault.transient = "billing_error", False
-    elif codes & _MEDIA_CODES or status == 413:
+    elif codes & _MEDIA_CODES or status == 413 or (status == 400 and fault.says(_BAD_MEDIA)):
         fault.error, fault.terminal_reason = "invalid_request", "image_error"
     elif codes & _QUOTA_CODES:
         fault.transient = False

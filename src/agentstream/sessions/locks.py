@@ -97,8 +97,13 @@ async def lock(config_dir: str | None, session_id: str) -> Release:
     return release
 
 
+class NotWritableError(SessionError):
+    """The folder for sessions cannot be written at all. A full disk is not that."""
+
+
 def cannot_save(session_id: str, error: OSError) -> SessionError:
-    return SessionError(
+    never = error.errno in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.ENOENT)
+    return (NotWritableError if never else SessionError)(
         f"Session {session_id} cannot be saved: {error}. "
         "Make room, point CLAUDE_CONFIG_DIR at a writable folder, or set persist_session=False."
     )

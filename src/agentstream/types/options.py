@@ -169,3 +169,10 @@ class ClaudeAgentOptions:
     extra_body: dict[str, Any] = field(default_factory=dict)
     budget: SharedBudget | None = None
     rate_limiter: SharedLimiter | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets `debug_stderr`'s default from the class: an open file can be neither pickled nor deep-copied."""
+        state = dict(vars(self))
+        if state.get("debug_stderr") is ClaudeAgentOptions.debug_stderr:
+            del state["debug_stderr"]
+        return state

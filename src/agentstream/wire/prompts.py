@@ -13,8 +13,8 @@ def prompt_frame(text: str, session_id: str = "") -> Json:
 def checked_prompt(frame: Any) -> Json | None:
     """A private copy of what an engine reads of a prompt. None for a frame of another type, which is skipped."""
     match frame:
-        case {"type": "user", "message": {"content": str() | list() as content}}:
-            if isinstance(content, list) and not all(map(_is_block, content)):
+        case {"type": "user", "message": {"content": str() | list() | tuple() as content}}:
+            if not isinstance(content, str) and not all(map(_is_block, content)):
                 raise ValueError('Each block of a prompt needs a "type", and a text block needs its "text".')
             kept = {key: frame[key] for key in ("uuid", "origin", "client_composed") if frame.get(key)}
             return copied(clean({"message": {"content": content}, **kept}))
