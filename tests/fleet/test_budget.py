@@ -224,3 +224,19 @@ def test_a_budget_is_an_amount(usd):
 def test_a_copy_is_the_same_money():
     budget = Budget(1)
     assert copy.deepcopy({"budget": budget})["budget"] is budget
+
+
+async def test_rounding_never_trims_a_thinking_budget(model):
+    class Frugal(Budget):
+        async def reserve(self, claim):
+            claim.granted = claim.enough
+
+        def settle(self, claim, cost_usd):
+            pass
+
+    model.always(text("ok"))
+    wanted = range(20_000, 20_040)
+    for tokens in wanted:
+        thinking = {"type": "enabled", "budget_tokens": tokens}
+        await collect("go", model.options(budget=Frugal(1), model="claude-sonnet-4-5", thinking=thinking))
+    assert [request["thinking"]["budget_tokens"] for request in model.requests] == [*wanted]

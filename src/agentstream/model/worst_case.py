@@ -24,7 +24,8 @@ class Quote(NamedTuple):
     per_token: float
 
     def at(self, max_tokens: float) -> float:
-        return self.prompt + max_tokens * self.per_token
+        """A hair over, so that dividing it by the price again never gives one token fewer."""
+        return self.prompt + (max_tokens + 1e-6) * self.per_token
 
 
 class _Counted(NamedTuple):
