@@ -8,6 +8,7 @@ import subprocess
 import time
 import uuid
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -229,3 +230,8 @@ async def test_what_cannot_travel_is_refused(model, temporal):
     with pytest.raises(ConfigurationError) as refusal:
         await run_batch([Job("a")], "out", temporal=Temporal(temporal.address, f"postgres:/me:{SECRET}@db"))
     assert SECRET not in str(refusal.value)
+
+
+async def test_a_missing_namespace_is_named_before_a_worker_is_ready(temporal):
+    with pytest.raises(ConfigurationError, match="no namespace 'typo'"):
+        await run_worker(replace(temporal, namespace="typo"), on_ready=pytest.fail)

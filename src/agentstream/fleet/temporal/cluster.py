@@ -29,13 +29,22 @@ class Temporal:
 
     async def connect(self) -> "Client":
         """TLS and the API key come from Temporal's own variables and profile."""
+        from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
         from temporalio.client import Client
         from temporalio.envconfig import ClientConfig
+        from temporalio.service import RPCError, RPCStatusCode
 
         try:
             config = ClientConfig.load_client_connect_config()
             config["target_host"] = self.address
             config["namespace"] = self.namespace or config.get("namespace") or "default"
-            return await Client.connect(**config)
+            client = await Client.connect(**config)
         except (RuntimeError, ValueError) as error:
             raise CLIConnectionError(f"Cannot reach Temporal at {self.address}: {error}") from None
+        try:
+            await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
+        except RPCError as error:
+            # A client that may not ask can still be allowed to do its work.
+            if error.status == RPCStatusCode.NOT_FOUND:
+                raise ConfigurationError(f"Temporal at {self.address} has no namespace {client.namespace!r}.") from None
+        return client
