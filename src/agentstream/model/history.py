@@ -11,6 +11,7 @@ request extending the last. Whatever is added, these rules hold:
 from agentstream.wire.json import Json, decode, encode, text_block, text_of
 
 THINKING = ("thinking", "redacted_thinking")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 LOST_RESULT = "The session ended before this call's result was recorded. It may or may not have taken effect."
 
 
@@ -84,10 +85,15 @@ class History:
             self.seal()
             self.replies.append(len(self.messages))
             self.messages.append(encode({"role": "assistant", "content": kept}))
-            self.unanswered = {block["id"]: block for block in kept if block["type"] == "tool_use"}
-            self.call_ids.update(self.unanswered)
-            self.unsigned |= any(block["type"] == "thinking" and not block.get("signature") for block in kept)
-            self._if_cut_short = _without_open_calls(kept)
+            self._if_cut_short = None
+            for block in kept:
+                if (kind := block["type"]) == "tool_use":
+                    self.unanswered[block["id"]] = block
+                    self.call_ids.add(block["id"])
+                elif kind == "thinking":
+                    self.unsigned |= not block.get("signature")
+                elif kind in _SERVER_CALLS and self._if_cut_short is None:
+                    self._if_cut_short = _without_open_calls(kept)
 
     def seal(self) -> list[bytes]:
         """Close the user message that is being gathered, and return all messages, ready to be sent."""
@@ -122,8 +128,8 @@ class History:
 
 
 def _without_open_calls(blocks: list[Json]) -> bytes | None:
-    calls = {block.get("id") for block in blocks if block["type"] in ("server_tool_use", "mcp_tool_use")}
-    if not calls or not (calls := calls - {block.get("tool_use_id", "") for block in blocks}):
+    calls = {block.get("id") for block in blocks if block["type"] in _SERVER_CALLS}
+    if not (calls := calls - {block.get("tool_use_id", "") for block in blocks}):
         return None
     content = [
         text_block("(A tool call was cut short.)") if block.get("id", "") in calls else block for block in blocks
