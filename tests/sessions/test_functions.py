@@ -59,12 +59,12 @@ def place(request):
 
 
 async def test_info(place):
-    entries = dialogue("Fix\nthe bug", "ok", cwd="/work", gitBranch="old", timestamp="2025-01-01T00:00:00.123Z")
+    entries = dialogue("Fix\nthe bug", "ok", cwd="/project", gitBranch="old", timestamp="2025-01-01T00:00:00.123Z")
     entries += dialogue("more", parent=entries[-1], gitBranch="néw")
     info = await place.get_session_info(await place.save(entries))
 
     assert (info.summary, info.first_prompt, info.custom_title, info.tag) == ("Fix the bug", "Fix the bug", None, None)
-    assert (info.cwd, info.git_branch, info.created_at) == ("/work", "néw", 1735689600123)
+    assert (info.cwd, info.git_branch, info.created_at) == ("/project", "néw", 1735689600123)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class Backend(Protocol):
         """
 
     async def idle(self) -> bool:
-        """Asked once a result has been read: whether the reader has no more to hear of background subagents."""
+        """Asked after each result: whether the reader has no more to hear of background subagents."""
 
     async def close(self) -> None:
         """Stop whatever is running, and wait until the session is saved and its children are gone."""

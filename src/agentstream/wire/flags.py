@@ -70,7 +70,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     ),
     "limits": (
         Flag("max_turns", "--max-turns", "stop after this many replies", "N", int),
-        Flag("max_budget_usd", "--max-budget-usd", "stop once the session has cost this much", "USD", float),
+        Flag("max_budget_usd", "--max-budget-usd", "stop once this run has cost so much", "USD", float),
         Flag("task_tokens", "--task-budget", "a token total that the model is told to stay within", "N", int),
         Flag("price_list", "--prices", 'USD a million tokens: {"m": {"input": 1, "output": 5}}', "JSON", json_object),
     ),
