@@ -1,12 +1,18 @@
 """What every test gets: a home of its own, none of the developer's credentials, and a scripted model on request."""
 
 import os
+import signal
 
 import pytest
 
 from agentstream.testing import ScriptedModel
 
 INHERITED = ("ANTHROPIC_", "CLAUDE", "AWS_", "GOOGLE_", "CLOUD_ML_", "AZURE_", "API_TIMEOUT_MS", "DISABLE_PROMPT_CACH")
+
+
+def pytest_configure():
+    # A script's background job ignores SIGINT, and so would the children that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
