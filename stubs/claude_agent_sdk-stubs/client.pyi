@@ -1,0 +1,1 @@
+from agentstream.client import *  # noqa: F403

@@ -1,0 +1,1 @@
+from agentstream.query import *  # noqa: F403

@@ -1,0 +1,1 @@
+from agentstream.testing import *  # noqa: F403

@@ -1,0 +1,1 @@
+from agentstream.types import *  # noqa: F403
