@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,8 +12,6 @@ import pytest
 def start(model):
     """Starts the `agentstream` program against the scripted model. It is killed when the test ends."""
     with ExitStack() as stack:
-        # A script's background commands ignore SIGINT, and their children would inherit that.
-        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
 
         def launch(*arguments, env=None, **how):
             how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **how}

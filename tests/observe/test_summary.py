@@ -176,3 +176,9 @@ def test_a_huge_log_is_listed_in_part_and_counted_in_full(monkeypatch):
     assert len(summary.ledger) == 10 and 0 < len(summary.calls) < 10
     assert "The ledger lists the first 10 of 50 requests." in summary.missing
     assert len(summarize(io.StringIO(log), complete=True).calls) == 50
+
+
+async def test_a_request_counts_once_in_a_log_without_its_init(model):
+    model.script(text("done"))
+    _, charge, answer, _ = await collect("go", model.options())
+    assert summarize([answer, charge]).totals.requests == 1

@@ -205,6 +205,8 @@ class Fold:
         request.cost_usd = float(data["cost_usd"])
         if self.main.started_at is None:
             self.main.started_at = data["started_at"]
+        if (reply := self._replies.get(agent)) and reply.message_id == request.message_id:
+            del self._replies[agent]  # The same request, in a log that lacks its `init`.
         self._settle(agent)
         self._metered = True
         agent.cost_usd = (agent.cost_usd or 0.0) + request.cost_usd
