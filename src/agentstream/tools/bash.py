@@ -6,7 +6,7 @@ from typing import Annotated
 
 import anyio
 
-from agentstream.model.variables import whole_number
+from agentstream.model.variables import is_on, whole_number
 from agentstream.runtime.children import Head, Sink, find_program
 from agentstream.tools.base import Input, Output, ToolError, described
 from agentstream.tools.output import Capture, OutputFile
@@ -73,7 +73,7 @@ class Bash(PresentingTool[BashInput]):
             # The command was written for that directory, and could do harm in another.
             workspace.shell_cwd = home
             raise ToolError(f"Nothing was run, because {lost} no longer exists. The shell is now in {home}.")
-        turned_off = workspace.config.env.get("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS") in ("1", "true")
+        turned_off = is_on(workspace.config.env, "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS")
         if arguments.run_in_background and turned_off:
             raise ToolError("Background tasks are turned off. Run the command without run_in_background.")
 
