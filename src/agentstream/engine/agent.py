@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from agentstream.config.memory import NestedMemory
 from agentstream.engine.conversation import Conversation
 from agentstream.engine.ledger import no_usage
-from agentstream.engine.restore import ASKED_MODEL, FILES, SYNTHETIC_MODEL
+from agentstream.engine.restore import ASKED_MODEL, FILES
 from agentstream.engine.session import Session
 from agentstream.engine.turn import Turn
 from agentstream.model.exchange import Prefix, Reply
@@ -21,6 +21,7 @@ from agentstream.tools.workspace import Workspace
 from agentstream.types import PermissionMode
 from agentstream.wire.ids import new_id, timestamp
 from agentstream.wire.json import Json, as_blocks, clean, encode, text_block, text_of
+from agentstream.wire.parse import SYNTHETIC_MODEL
 
 if TYPE_CHECKING:
     from agentstream.engine.tasks import Job

@@ -9,8 +9,8 @@ from agentstream.sessions.entries import FORMAT
 from agentstream.tools import task_list
 from agentstream.tools.workspace import Workspace
 from agentstream.wire.json import Json, as_blocks, encode
+from agentstream.wire.parse import SYNTHETIC_MODEL
 
-SYNTHETIC_MODEL = "<synthetic>"
 ASKED_MODEL = "agentstreamAskedModel"
 FILES = "agentstreamFiles"
 

@@ -8,7 +8,7 @@ request extending the last. Whatever is added, these rules hold:
 - A server tool's call that has no result is followed by nothing but tool results.
 """
 
-from agentstream.wire.json import Json, decode, encode, text_block, text_of
+from agentstream.wire.json import Json, decode, encode, is_blank_text, text_block, text_of
 
 THINKING = ("thinking", "redacted_thinking")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
@@ -22,14 +22,10 @@ def tool_result(tool_use_id: str, content: str | list[Json], is_error: bool | No
     return block
 
 
-def _is_blank(block: Json) -> bool:
-    return block["type"] == "text" and (not block["text"] or block["text"].isspace())
-
-
 def _without_blanks(result: Json) -> Json:
     content = result.get("content")
     if isinstance(content, list):
-        content = [block for block in content if not _is_blank(block)]
+        content = [block for block in content if not is_blank_text(block)]
     return {**result, "content": content or "(no output)"}
 
 
@@ -68,7 +64,7 @@ class History:
     def add_user(self, blocks: list[Json]) -> None:
         for block in blocks:
             if block["type"] != "tool_result":
-                if not _is_blank(block):
+                if not is_blank_text(block):
                     self._others.append(encode(_unmarked(block)))
             elif self.unanswered.pop(block["tool_use_id"], None):
                 self._results.append(encode(_without_blanks(_unmarked(block))))
@@ -77,7 +73,7 @@ class History:
                 self._others.append(encode(text_block(f"The result of an earlier tool call:\n{orphan}")))
 
     def add_assistant(self, blocks: list[Json]) -> None:
-        kept = [block for block in blocks if not _is_blank(block)]
+        kept = [block for block in blocks if not is_blank_text(block)]
         # Thinking that led to nothing cannot end a message.
         while kept and kept[-1]["type"] in THINKING:
             kept.pop()

@@ -13,6 +13,7 @@ from agentstream.errors import MessageParseError
 from agentstream.observe.notices import notice_of
 from agentstream.observe.records import Agent, LedgerEntry, ToolCall, Totals, status_after
 from agentstream.wire.json import Json, encode
+from agentstream.wire.parse import SYNTHETIC_MODEL
 
 TextKind = Literal["prompt", "text", "thinking", "context", "notice", "error"]
 
@@ -105,7 +106,7 @@ class Fold:
         agent = self._agent(message.parent_tool_use_id)
         if self._in_transcript and agent is self.main:
             agent.status = status_after(message.stop_reason, message.error)
-        if not self._metered and message.usage and message.model != "<synthetic>":
+        if not self._metered and message.usage and message.model != SYNTHETIC_MODEL:
             self._reply(agent, message.message_id, message.model, message.usage, message.stop_reason)
         for block in message.content:
             if isinstance(block, t.TextBlock):

@@ -48,6 +48,10 @@ def text_block(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def is_blank_text(block: Json) -> bool:
+    return block["type"] == "text" and (not block["text"] or block["text"].isspace())
+
+
 def as_blocks(content: str | list[Json]) -> list[Json]:
     return [text_block(content)] if isinstance(content, str) else content
 

@@ -7,6 +7,9 @@ from agentstream import types as t
 from agentstream.errors import MessageParseError
 from agentstream.wire.json import Json
 
+SYNTHETIC_MODEL = "<synthetic>"
+"""The `model` of an assistant message that an engine wrote itself."""
+
 
 def parse_message(data: Json) -> t.Message | None:
     """The message that a frame holds, or None if its type is unknown. Unknown blocks are left out."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentstream.wire.json import Json, as_blocks, clean, copied
+from agentstream.wire.json import Json, as_blocks, clean, copied, is_blank_text
 
 
 def prompt_frame(text: str, session_id: str = "") -> Json:
@@ -36,6 +36,4 @@ def _is_block(block: Any) -> bool:
 
 
 def is_blank(frame: Json) -> bool:
-    return all(
-        block["type"] == "text" and not block["text"].strip() for block in as_blocks(frame["message"]["content"])
-    )
+    return all(map(is_blank_text, as_blocks(frame["message"]["content"])))
